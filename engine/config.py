@@ -1,0 +1,65 @@
+"""How an engine is set up, and what it turned out to be."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Settings that trade speed for memory. None means planned for the device."""
+
+    kernels: Literal["auto", "cpu", "reference"] = "auto"
+    reproducible: bool = True
+    memory_fraction: float | None = None
+    kv_cache_gib: float | None = None
+    max_num_batched_tokens: int | None = None
+    max_num_seqs: int | None = None
+    prefix_cache: bool = True
+
+    def __post_init__(self) -> None:
+        if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
+            raise ValueError(f"memory_fraction must be in (0, 1], not {self.memory_fraction}")
+        for name in ("kv_cache_gib", "max_num_batched_tokens", "max_num_seqs"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < float("inf"):
+                raise ValueError(f"{name} must be above 0, not {value}")
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str  # a folder or a Hub id
+    revision: str | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    dtype: Dtype = "auto"
+    max_model_len: int | None = None
+    tuning: Tuning = Tuning()
+    replicas: int = 1  # engines that divide this device's memory
+    steps_in_flight: int | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the scheduler must stay within."""
+
+    block_size: int
+    num_blocks: int
+    max_idle_blocks: int  # unused prefixes kept while untouched memory remains
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    max_model_len: int
+    vocab_size: int
+    steps_in_flight: int
+    prefix_cache: bool
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """Everything besides the request on which a result's bits depend."""
+
+    dtype: str
+    kernels: str
+    kernels_version: str
+    device: str  # a GPU's model, or an instruction set
+    reproducible: bool

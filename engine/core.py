@@ -1,0 +1,94 @@
+"""The engine: add requests, step, abort. It owns the steps in flight."""
+
+import itertools
+from array import array
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+
+from engine.config import EngineConfig
+from engine.request import Output, Request
+from engine.scheduling.blocks import block_digests
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Sequence
+from engine.step import Executor, Sampled
+
+
+class Engine:
+    def __init__(self, executor: Executor) -> None:
+        self.executor = executor
+        self.limits = executor.limits
+        self.numerics = executor.numerics
+        self.scheduler = Scheduler(self.limits)
+        self.stats = self.scheduler.stats
+        self._unfinished: dict[tuple[Hashable, int], Sequence] = {}
+        self._in_flight: deque[tuple[list[Sequence], Callable[[], Sampled]]] = deque()
+        self._salts = itertools.count(1)
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> "Engine":
+        from engine.execution.runner import Runner  # the first import of torch
+
+        return cls(Runner(config))
+
+    @property
+    def unfinished(self) -> int:
+        """Samples that are running or waiting."""
+        return len(self._unfinished)
+
+    def add(self, request: Request) -> None:
+        self._check(request)
+        # With the prefix cache off, a salt of its own leaves a request sharing only with itself.
+        salt = b"" if self.limits.prefix_cache else next(self._salts).to_bytes(8)
+        digests = block_digests(array("i", request.prompt), self.limits.block_size, salt)
+        for sample in range(request.params.n):
+            sequence = Sequence(request, sample, digests, self.limits.max_model_len)
+            self._unfinished[request.id, sample] = sequence
+            self.scheduler.waiting.append(sequence)
+
+    def abort(self, request_id: Hashable, sample: int) -> None:
+        """Drops a sample, with any of its tokens in flight. It may have finished already."""
+        if sequence := self._unfinished.pop((request_id, sample), None):
+            self.scheduler.finish(sequence)
+
+    def step(self) -> list[Output]:
+        """Starts a step, and returns the oldest one's tokens once enough are in flight."""
+        step, drawn = self.scheduler.schedule()
+        if step.counts:
+            self._in_flight.append((drawn, self.executor.submit(step)))
+            if len(self._in_flight) < self.limits.steps_in_flight:
+                return []
+        if self._in_flight:
+            return self._collect()
+        if self._unfinished:
+            raise RuntimeError("The scheduler has unfinished work but can make no progress")
+        return []
+
+    def generate(self, requests: Iterable[Request]) -> Iterator[Output]:
+        """Runs requests to their end."""
+        for request in requests:
+            self.add(request)
+        while self._unfinished:
+            yield from self.step()
+
+    def _collect(self) -> list[Output]:
+        drawn, wait = self._in_flight.popleft()
+        outputs = []
+        for sequence, token, logprob, top in zip(drawn, *wait(), strict=True):
+            if sequence.finished:  # it stopped while this step was in flight
+                continue
+            request_id, sample = sequence.request.id, sequence.sample
+            finish = sequence.append(token, logprob)
+            outputs.append(Output(request_id, sample, token, logprob, top, finish))
+            if finish:
+                self.abort(request_id, sample)
+        return outputs
+
+    def _check(self, request: Request) -> None:
+        prompt, limits = request.prompt, self.limits
+        if not 0 < len(prompt) < limits.max_model_len:
+            raise ValueError(f"A prompt has 1 to {limits.max_model_len - 1} tokens: {len(prompt)}")
+        highest = max(itertools.chain(prompt, request.params.stop_token_ids))
+        if min(prompt) < 0 or highest >= limits.vocab_size:
+            raise ValueError(f"Token ids lie between 0 and {limits.vocab_size - 1}")
+        if any((request.id, sample) in self._unfinished for sample in range(request.params.n)):
+            raise ValueError(f"Request {request.id!r} is already running")

@@ -1,0 +1,115 @@
+"""The C++ kernels: float32 arithmetic over weights kept in their stored precision."""
+
+import contextlib
+import math
+import mmap
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.config import Numerics
+from engine.kernels.cpu import library
+from engine.kernels.interface import Batch, Heads, Matrix
+
+VERSION = "1"  # raise it with any change that moves a bit
+FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, dtype: str, build: str) -> None:
+        self.numerics = Numerics(dtype, "cpu", VERSION, library.instruction_set(build), True)
+        self.threads = torch.get_num_threads()
+        self._c = library.load(build)
+        self._lanes = self._c.lanes()
+        self.block_size: int = self._c.block_size()
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        # Widening is exact, so float32 is served by 16-bit weights as they are.
+        if self.numerics.dtype != "float32" or weight.dtype not in FORMATS:
+            weight = weight.to(getattr(torch, self.numerics.dtype))
+        outputs, inputs = weight.shape
+        padding = -outputs % (2 * self._lanes)
+        if padding:
+            weight = F.pad(weight, (0, 0, 0, padding))
+        halves = weight.reshape(-1, 2, self._lanes, inputs)
+        panels = halves.permute((0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2))
+        bias = None if bias is None else F.pad(bias.float(), (0, padding))
+        return Matrix(_huge_pages(panels.shape, weight.dtype).copy_(panels), bias, outputs)
+
+    def block_bytes(self, heads: Heads) -> int:
+        return heads.kv * self._c.page_size(heads.dim) * 4
+
+    def new_cache(self, blocks: int, heads: Heads) -> Tensor:
+        return _huge_pages((blocks, self.block_bytes(heads) // 4), torch.float32)
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        out = torch.empty(len(tokens), table.data.shape[1])
+        self._call("embed", (out, tokens, table.data), FORMATS[table.data.dtype], *out.shape)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        weight = matrix.data
+        width = weight.shape[0] * 2 * self._lanes
+        out = torch.empty(x.shape[0], width)
+        self._call("linear", (out, x, weight, matrix.bias), FORMATS[weight.dtype], *x.shape, width)
+        return out if width == matrix.outputs else out[:, : matrix.outputs].contiguous()
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        out = torch.empty_like(residual)
+        self._call("add_norm", (out, residual, update, weight), *out.shape, eps)
+        return out
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        out = torch.empty(x.shape[0], x.shape[1] // 2)
+        self._call("gated_silu", (out, x), *out.shape)
+        return out
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        heads: Heads,
+        angles: Tensor,
+        norms: tuple[Tensor, Tensor] | None,
+        eps: float,
+    ) -> Tensor:
+        tensors = (qkv, cache, batch.blocks, batch.tables, batch.positions, angles)
+        sizes = (qkv.shape[0], heads.queries, heads.kv, heads.dim)
+        self._call("rope_and_store", tensors + (norms or (None, None)), *sizes, eps)
+        return qkv[:, : heads.queries * heads.dim]
+
+    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+        out = torch.empty(queries.shape)
+        tensors = (out, queries, cache, batch.blocks, batch.tables, batch.positions)
+        sizes = (out.shape[0], queries.stride(0), heads.queries, heads.kv, heads.dim)
+        self._call("attention", tensors, *sizes, heads.dim**-0.5)
+        return out
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        out = torch.empty(len(logits))
+        self._call("logsumexp", (out, logits), *logits.shape)
+        return out
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        out = torch.empty(len(logits), dtype=torch.int32)
+        self._call("sample", (out, logits, settings), *logits.shape)
+        return out
+
+    def _call(self, name: str, tensors: tuple[Tensor | None, ...], *numbers: float) -> None:
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        getattr(self._c, name)(*pointers, *numbers, self.threads)
+
+
+def _huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Memory that costs nothing until it is written, and spares the TLB where Linux allows."""
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

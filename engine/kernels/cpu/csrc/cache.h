@@ -1,0 +1,27 @@
+// One layer's paged cache: [block][KV head] pages, each holding its keys and then its values.
+#pragma once
+
+#include "tile.h"
+
+constexpr int BLOCK = std::max(8, LANES);  // tokens in a block; small, so that prefixes share more
+
+struct Cache {
+  float* data;
+  const i32* blocks;  // every sequence's block table, end to end
+  i64 heads, head_dim;
+
+  // Keys are stored [dimension][token] and values [token][dimension]: both are then the
+  // right-hand side of a tile. Value rows are padded to whole panels.
+  i64 value_width() const { return round_up(head_dim, PANEL); }
+  i64 page_size() const { return BLOCK * (head_dim + value_width()); }
+
+  float* page(i64 table, i64 position, i64 head) const {
+    return data + (blocks[table + position / BLOCK] * heads + head) * page_size();
+  }
+  float* key(i64 table, i64 position, i64 head) const {
+    return page(table, position, head) + position % BLOCK;
+  }
+  float* value(i64 table, i64 position, i64 head) const {
+    return page(table, position, head) + BLOCK * head_dim + position % BLOCK * value_width();
+  }
+};

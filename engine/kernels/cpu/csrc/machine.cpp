@@ -1,0 +1,30 @@
+// What Python needs to know about this build and this processor.
+#include "cache.h"
+
+EXPORT i64 lanes() { return LANES; }
+EXPORT i64 block_size() { return BLOCK; }
+EXPORT i64 page_size(i64 head_dim) { return Cache{nullptr, nullptr, 1, head_dim}.page_size(); }
+
+// The widest vectors that this processor and its operating system can run. Asked of the baseline
+// build, which runs everywhere.
+EXPORT i64 widest_lanes() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f")) return 16;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return 8;
+#endif
+  return 4;
+}
+
+// Multiply-adds that touch no memory, to measure the machine's peak. Returns the operations done.
+EXPORT i64 burn(i64 turns, i64 threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    volatile float opaque = 0.5f;  // keeps the compiler from merging or folding the chains
+    Vec chains[2 * ROWS], factor = splat(opaque);
+    UNROLL for (Vec& chain : chains) chain = splat(opaque);
+    for (i64 turn = 0; turn < turns; turn++)
+      UNROLL for (Vec& chain : chains) chain = fma(factor, factor, chain);
+    UNROLL for (Vec& chain : chains) opaque = sum(chain);
+  }
+  return threads * turns * 2 * ROWS * LANES * 2;
+}

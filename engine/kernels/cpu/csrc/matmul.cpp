@@ -1,0 +1,82 @@
+// Products with a weight matrix, packed as [panel][input][PANEL outputs] in its stored precision.
+#include "tile.h"
+
+namespace {
+
+// Each format widens one row of a panel in registers; measured, that beats a float32 copy.
+struct Float32 {
+  float values[PANEL];
+  INLINE Pair widen() const { return {load(values), load(values + LANES)}; }
+};
+
+struct Float16 {
+  uint16_t values[PANEL];
+  INLINE Pair widen() const { return {load_half(values), load_half(values + LANES)}; }
+};
+
+// The halves of the row are interleaved, so that a shift gives one and a mask the other.
+struct BFloat16 {
+  uint32_t values[LANES];
+  INLINE Pair widen() const {
+    Bits both = load<Bits>(values);
+    return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)};
+  }
+};
+
+template <class Work>
+void with_format(const void* weight, i64 format, Work work) {
+  if (format == 0) work(static_cast<const Float32*>(weight));
+  if (format == 1) work(static_cast<const Float16*>(weight));
+  if (format == 2) work(static_cast<const BFloat16*>(weight));
+}
+
+// A block of activations stays in L2, and a slice of a panel in L1, while the other streams by.
+constexpr i64 BLOCK_ROWS = 96, BLOCK_DEPTH = 768, TASK_PANELS = 6;
+
+template <class Format>
+void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64 threads) {
+  const i64 inputs = x.stride, panels = out.stride / PANEL;
+  const i64 blocks = ceil_div(rows, BLOCK_ROWS), height = round_up(ceil_div(rows, blocks), ROWS);
+  const i64 slice = ceil_div(inputs, ceil_div(inputs, BLOCK_DEPTH));
+#pragma omp parallel for schedule(dynamic) collapse(2) num_threads(threads)
+  for (i64 row = 0; row < rows; row += height)
+    for (i64 first = 0; first < panels; first += TASK_PANELS)
+      for (i64 k0 = 0; k0 < inputs; k0 += slice)
+        for (i64 panel = first; panel < std::min(panels, first + TASK_PANELS); panel++) {
+          const Format* part = weight + panel * inputs + k0;
+          auto fetch = [part, next = part + inputs](i64 k) {
+            __builtin_prefetch(next + k, 0, 2);
+            return part[k].widen();
+          };
+          Rows target = out.at(row, panel * PANEL);
+          Rows start = k0 ? target : bias ? Rows{bias + panel * PANEL, 0} : ZEROS;
+          tiles(std::min(height, rows - row), x.at(row, k0), fetch, std::min(slice, inputs - k0),
+                start, target);
+        }
+}
+
+}  // namespace
+
+// `outputs` is a whole number of panels. `bias` may be null.
+EXPORT void linear(float* out, float* x, const void* weight, float* bias, i64 format, i64 rows,
+                   i64 inputs, i64 outputs, i64 threads) {
+  if (rows == 0) return;
+  with_format(weight, format, [&](auto* packed) {
+    multiply({x, inputs}, packed, bias, {out, outputs}, rows, threads);
+  });
+}
+
+// Looks rows up in the packed matrix, so that a tied output head is stored once.
+EXPORT void embed(float* out, const i32* tokens, const void* weight, i64 format, i64 rows,
+                  i64 width, i64 threads) {
+  with_format(weight, format, [&](auto* packed) {
+#pragma omp parallel for num_threads(threads)
+    for (i64 row = 0; row < rows; row++) {
+      const i64 panel = tokens[row] / PANEL, column = tokens[row] % PANEL;
+      for (i64 k = 0; k < width; k++) {
+        Pair pair = packed[panel * width + k].widen();
+        out[row * width + k] = column < LANES ? pair.left[column] : pair.right[column - LANES];
+      }
+    }
+  });
+}

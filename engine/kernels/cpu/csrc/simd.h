@@ -1,0 +1,111 @@
+// The vector type and the few primitives that differ between instruction sets.
+// Everything is compiled with -ffp-contract=off: the only fused operations are the written ones,
+// so two instantiations of one template round alike.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+using i32 = int32_t;
+using i64 = int64_t;
+
+// ROWS is the height of the register tile: 2 * ROWS accumulators and their operands must fit.
+#if defined(__AVX512F__)
+constexpr int LANES = 16, ROWS = 8;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, ROWS = 6;
+#elif defined(__aarch64__)
+constexpr int LANES = 4, ROWS = 8;
+#else
+constexpr int LANES = 4, ROWS = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * LANES)));
+using Ints = i32 __attribute__((vector_size(4 * LANES)));
+using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+
+template <class V = Vec>
+INLINE V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
+INLINE Vec splat(float x) { return x - Vec{}; }
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
+
+#if defined(__AVX512F__)
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec load_half(const uint16_t* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
+#elif defined(__AVX2__)
+INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec load_half(const uint16_t* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
+#elif defined(__aarch64__)
+INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec load_half(const uint16_t* p) { return vcvt_f32_f16(load<float16x4_t>(p)); }
+#else
+INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+INLINE Vec load_half(const uint16_t* p) {
+  Bits half = {p[0], p[1], p[2], p[3]}, size = (half & 0x7fff) << 13;
+  Bits finite = (Bits)((Vec)size * 0x1p112f);  // moves the exponent's bias, subnormals included
+  return (Vec)((size >= 0x0f800000 ? size | 0x7f800000 : finite) | (half & 0x8000) << 16);
+}
+#endif
+
+// The first `count` floats, then `fill`. Never reads past them.
+INLINE Vec load_some(const float* from, i64 count, float fill = 0) {
+  if (count >= LANES) return load(from);
+  Vec v = splat(fill);
+  for (int i = 0; i < count; i++) v[i] = from[i];
+  return v;
+}
+
+INLINE void store_some(float* to, i64 count, Vec v) {
+  if (count >= LANES) return store(to, v);
+  for (int i = 0; i < count; i++) to[i] = v[i];
+}
+
+INLINE float sum(Vec v) {
+  float total = 0;
+  for (int i = 0; i < LANES; i++) total += v[i];
+  return total;
+}
+
+// Ignores NaN.
+INLINE float maximum(const float* x, i64 count) {
+  Vec best = splat(-INFINITY);
+  for (i64 i = 0; i < count; i += LANES) {
+    Vec v = load_some(x + i, count - i, -INFINITY);
+    best = v > best ? v : best;
+  }
+  float top = -INFINITY;
+  for (int i = 0; i < LANES; i++) top = std::max(top, best[i]);
+  return top;
+}
+
+// e^x for x <= 0, to about one ulp. Keeps NaN, and is exactly 0 below -80, clear of subnormals.
+INLINE Vec exp_negative(Vec x) {
+  const Vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+  Vec shifted = fma(x, splat(1.44269504f), rounder), n = shifted - rounder;
+  Vec r = fma(n, splat(-0x1.62e4p-1f), x);  // ln 2 in two parts; the first product is exact
+  r = fma(n, splat(-0x1.7f7d1cp-20f), r);
+  Vec series = splat(1.f / 5040);
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
+    series = fma(series, r, splat(term));
+  Vec power = (Vec)(((Bits)shifted + 127) << 23);
+  return x < -80.f ? Vec{} : series * power;
+}

@@ -1,0 +1,51 @@
+// The register tile under the matmul and both halves of attention.
+#pragma once
+
+#include "simd.h"
+
+constexpr int PANEL = 2 * LANES;  // columns in a tile
+
+struct Pair {
+  Vec left, right;
+};
+
+// Rows of floats. A stride of 0 repeats one row.
+struct Rows {
+  float* data;
+  i64 stride;
+  INLINE float* operator[](i64 row) const { return data + row * stride; }
+  INLINE Rows at(i64 row, i64 column) const { return {(*this)[row] + column, stride}; }
+};
+
+alignas(64) inline float ZERO_ROW[PANEL];
+inline const Rows ZEROS = {ZERO_ROW, 0};
+
+// out = start + a * b for R rows and PANEL columns, where b(k) gives row k of b.
+// Each output is one chain of multiply-adds in k order. That is why its bits depend neither on R
+// nor on where a longer sum is cut and carried on through `start`.
+template <int R, class Fetch>
+INLINE void tile(Rows a, Fetch b, i64 depth, Rows start, Rows out) {
+  Vec left[R], right[R];
+  UNROLL for (int r = 0; r < R; r++) left[r] = load(start[r]), right[r] = load(start[r] + LANES);
+#pragma GCC unroll 4
+  for (i64 k = 0; k < depth; k++) {
+    Pair row = b(k);
+    UNROLL for (int r = 0; r < R; r++) {
+      Vec x = splat(a[r][k]);
+      left[r] = fma(x, row.left, left[r]);
+      right[r] = fma(x, row.right, right[r]);
+    }
+  }
+  UNROLL for (int r = 0; r < R; r++) store(out[r], left[r]), store(out[r] + LANES, right[r]);
+}
+
+// The same for any number of rows. Not inlined, so that the tile has every register to itself.
+template <int R = ROWS, class Fetch>
+__attribute__((noinline)) void tiles(i64 rows, Rows a, Fetch b, i64 depth, Rows start, Rows out) {
+  for (; rows >= R; rows -= R) {
+    tile<R>(a, b, depth, start, out);
+    a = a.at(R, 0), start = start.at(R, 0), out = out.at(R, 0);
+  }
+  if constexpr (R > 1)
+    if (rows) tiles<R - 1>(rows, a, b, depth, start, out);
+}

@@ -1,0 +1,49 @@
+"""Finds and binds the compiled kernels: one plain C library for each instruction set."""
+
+import ctypes
+import functools
+import platform
+from pathlib import Path
+
+BUILD_LANES = {"avx512": 16, "avx2": 8, "baseline": 4}
+
+# Arguments as pointer, int64 or double.
+TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
+KERNELS = {
+    "linear": "ppppiiiii",
+    "embed": "pppiiii",
+    "attention": "ppppppiiiiidi",
+    "add_norm": "ppppiidi",
+    "rope_and_store": "ppppppppiiiidi",
+    "gated_silu": "ppiii",
+    "logsumexp": "ppiii",
+    "sample": "pppiii",
+}
+QUERIES = {"lanes": "", "block_size": "", "page_size": "i", "widest_lanes": "", "burn": "ii"}
+
+
+def path_of(build: str) -> Path:
+    return Path(__file__).with_name(f"_{build}.abi3.so")
+
+
+@functools.cache
+def load(build: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path_of(build)))
+    for name, arguments in (KERNELS | QUERIES).items():
+        function = getattr(library, name)
+        function.argtypes = [TYPES[letter] for letter in arguments]
+        function.restype = ctypes.c_int64 if name in QUERIES else None
+    return library
+
+
+def usable_builds() -> list[str]:
+    """The builds that exist and that this processor can run, fastest first."""
+    if not path_of("baseline").exists():
+        return []
+    widest = load("baseline").widest_lanes()
+    return [b for b, lanes in BUILD_LANES.items() if lanes <= widest and path_of(b).exists()]
+
+
+def instruction_set(build: str) -> str:
+    baselines = {"x86_64": "sse2", "aarch64": "neon", "arm64": "neon"}
+    return baselines.get(platform.machine(), platform.machine()) if build == "baseline" else build

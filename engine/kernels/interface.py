@@ -1,0 +1,96 @@
+"""What a kernel back end provides. Activations are [tokens, width] tensors."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from engine.config import Numerics
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step on the device, as int32 tensors."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    tables: Tensor  # [tokens] where the block table of the token's sequence starts in `blocks`
+    blocks: Tensor  # every sequence's block table, end to end
+    chunk_ends: Tensor  # [sequences] one past each sequence's last token
+    wanted: Tensor  # [draws] the tokens whose logits are needed
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    kv: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An [outputs, inputs] weight, laid out as its back end likes."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+
+
+class Kernels(Protocol):
+    """A back end whose numerics are reproducible gives each row the same bits in any batch."""
+
+    numerics: Numerics
+    device: torch.device
+    dtype: torch.dtype  # of activations and the cache
+    block_size: int
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix: ...
+
+    def block_bytes(self, heads: Heads) -> int:
+        """The size of one block in one layer's cache."""
+
+    def new_cache(self, blocks: int, heads: Heads) -> Tensor:
+        """One layer's cache, indexed by block first. Unwritten entries may hold anything."""
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the RMS norm of the sum."""
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        """silu(first half) * second half."""
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        heads: Heads,
+        angles: Tensor,
+        norms: tuple[Tensor, Tensor] | None,
+        eps: float,
+    ) -> Tensor:
+        """Norms and rotates each query and key head, caches keys and values, returns queries.
+
+        `angles` is float32 [position, cosines then sines]. `qkv` may be overwritten.
+        """
+
+    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+        """Each token attends to the cached positions up to its own."""
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        """What log-softmax subtracts from each float32 row. Not finite if the row is broken."""
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """One int32 token for each float32 row.
+
+        `settings` is float64 [rows, 5]: temperature, top_k, top_p, min_p and a uniform number.
+        The filters apply in that order and keep ties. The token is the one at which the
+        cumulative probability, in id order, passes the uniform number. Temperature 0 takes the
+        first best token.
+        """

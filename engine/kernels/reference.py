@@ -1,0 +1,135 @@
+"""Plain torch, for a CPU or a GPU. It defines right answers, but its bits depend on the batch."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.config import Numerics
+from engine.kernels.interface import Batch, Heads, Matrix
+
+GATHERED_KEYS = 1 << 16  # most cache entries copied for one attention call
+QUERY_ROWS = 256  # most queries of one sequence in it
+
+
+class ReferenceKernels:
+    block_size = 8
+
+    def __init__(self, dtype: str, device: str) -> None:
+        self.device = torch.device(device)
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        name = torch.cuda.get_device_name() if device == "cuda" else "cpu"
+        self.numerics = Numerics(dtype, "reference", f"torch {torch.__version__}", name, False)
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        return Matrix(weight.to(self.device, self.dtype, copy=True), bias, len(weight))
+
+    def block_bytes(self, heads: Heads) -> int:
+        return self.block_size * 2 * heads.kv * heads.dim * self.dtype.itemsize
+
+    def new_cache(self, blocks: int, heads: Heads) -> Tensor:
+        shape = (blocks, self.block_size, 2, heads.kv, heads.dim)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        return table.data[tokens]
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return F.linear(x, matrix.data, matrix.bias)
+
+    def add_norm(
+        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
+    ) -> Tensor:
+        if update is not None:
+            residual += update
+        return _rms_norm(residual, weight, eps)
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        heads: Heads,
+        angles: Tensor,
+        norms: tuple[Tensor, Tensor] | None,
+        eps: float,
+    ) -> Tensor:
+        q, k, v = qkv.unflatten(1, (-1, heads.dim)).split([heads.queries, heads.kv, heads.kv], 1)
+        if norms:
+            q, k = _rms_norm(q, norms[0], eps), _rms_norm(k, norms[1], eps)
+        q, k = (_rotate(x, angles[batch.positions, None]) for x in (q, k))
+        cache[self._locate(batch, batch.tables, batch.positions)] = torch.stack((k, v), dim=1)
+        return q.flatten(1)
+
+    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+        queries = queries.unflatten(1, (heads.queries, heads.dim))
+        out = torch.empty_like(queries)
+        for rows, length in _rectangles(batch):
+            positions = batch.positions[rows]  # [sequences, queries]
+            keys = torch.arange(length, device=self.device)
+            # Padding repeats the last real entry: a stale NaN would get through the mask.
+            padded = torch.minimum(keys, positions[:, -1:])
+            k, v = cache[self._locate(batch, batch.tables[rows[:, :1]], padded)].unbind(2)
+            q, k, v = (x.transpose(1, 2) for x in (queries[rows], k, v))
+            mask = keys <= positions[:, None, :, None]
+            result = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+            out[rows] = result.transpose(1, 2)
+        return out.flatten(1)
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(dim=-1)
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        temperature, top_k, top_p, min_p, uniform = settings.T[:, :, None]
+        size, temperature = logits.shape[1], temperature.float()
+        top, best = logits.max(dim=-1, keepdim=True)
+        weights = ((logits - top) / temperature).exp()
+
+        ranked, order = logits.sort(dim=-1, descending=True)
+        count = torch.where(top_k > 0, top_k.clamp(max=size), size).long()
+        weights *= logits >= ranked.gather(1, count - 1)
+        mass = weights.gather(1, order).cumsum(-1, dtype=torch.float64)
+        last = (mass < top_p * mass[:, -1:]).sum(-1, keepdim=True)
+        weights *= (logits >= ranked.gather(1, last)) & (weights >= min_p)
+
+        mass = weights.cumsum(-1, dtype=torch.float64)
+        drawn = (mass <= uniform * mass[:, -1:]).sum(-1, keepdim=True).clamp(max=size - 1)
+        return torch.where(temperature == 0, best, drawn)[:, 0].int()
+
+    def _locate(self, batch: Batch, tables: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        blocks = batch.blocks[tables + positions // self.block_size]
+        return blocks.long(), (positions % self.block_size).long()
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    (a, b), (cos, sin) = x.chunk(2, dim=-1), angles.chunk(2, dim=-1)
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), dim=-1).to(x.dtype)
+
+
+def _rectangles(batch: Batch) -> Iterator[tuple[Tensor, int]]:
+    """Token indexes [sequences, queries] of equally long chunks, and a length that covers them.
+
+    Decodes of similar length go in one call, which is what makes this usable on a GPU.
+    """
+    ends, positions = batch.chunk_ends.tolist(), batch.positions.tolist()
+    alike = defaultdict(list)
+    for start, end in zip([0, *ends], ends, strict=False):
+        for first in range(start, end, QUERY_ROWS):
+            rows = range(first, min(end, first + QUERY_ROWS))
+            alike[len(rows), positions[rows[-1]].bit_length()].append(rows)
+    for (count, _), chunks in alike.items():
+        length = max(positions[rows[-1]] for rows in chunks) + 1
+        most = max(1, GATHERED_KEYS // (length * count))
+        for part in torch.tensor(chunks, device=batch.positions.device).split(most):
+            yield part, length

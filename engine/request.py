@@ -1,0 +1,73 @@
+"""What goes into the engine and what comes out."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+MAX_SAMPLES = 65_536
+MAX_LOGPROBS = 1_024
+
+TopLogprobs = list[tuple[int, float]]
+Finish = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int | None = 256  # None fills the context
+    temperature: float = 0.0
+    n: int = 1
+    top_p: float = 1.0
+    top_k: int = 0  # 0 and -1 keep every token
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop_token_ids: tuple[int, ...] = ()  # the engine knows no other end of sequence
+    min_tokens: int = 0
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        most = self.max_tokens
+        # Each test is written so that NaN fails it.
+        rules = {
+            "max_tokens": (most is None or most >= 1, "at least 1, or null"),
+            "temperature": (0 <= self.temperature <= 1e6, "between 0 and 1e6"),
+            "n": (1 <= self.n <= MAX_SAMPLES, f"between 1 and {MAX_SAMPLES}"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "top_k": (-1 <= self.top_k < 2**31, "a number of tokens, or 0 for all"),
+            "min_p": (0 <= self.min_p <= 1, "between 0 and 1"),
+            "repetition_penalty": (0.01 <= self.repetition_penalty <= 100, "between 0.01 and 100"),
+            "presence_penalty": (abs(self.presence_penalty) <= 100, "between -100 and 100"),
+            "frequency_penalty": (abs(self.frequency_penalty) <= 100, "between -100 and 100"),
+            "stop_token_ids": (all(token >= 0 for token in self.stop_token_ids), "token ids"),
+            "min_tokens": (0 <= self.min_tokens <= (most or 2**31), "between 0 and max_tokens"),
+            "logprobs": (0 <= (self.logprobs or 0) <= MAX_LOGPROBS, f"0 to {MAX_LOGPROBS}"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise ValueError(f"{name} must be {rule}, not {getattr(self, name)}")
+        if self.n > 1 and self.temperature == 0:
+            raise ValueError(f"n={self.n} at temperature 0 repeats one answer; raise temperature")
+
+    @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+@dataclass(frozen=True)
+class Request:
+    id: Hashable
+    prompt: Sequence[int]
+    params: SamplingParams = SamplingParams()
+    seed: tuple[int, ...] = (0,)  # with sample and position, all that a draw depends on
+
+
+class Output(NamedTuple):
+    """One token of one sample. `finish` is "error" when the logits were not finite."""
+
+    request_id: Hashable
+    sample: int
+    token: int
+    logprob: float
+    top_logprobs: TopLogprobs | None
+    finish: Finish | None

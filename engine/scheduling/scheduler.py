@@ -1,0 +1,134 @@
+"""Spends each step's token budget: first on running sequences, then on waiting ones, in order.
+
+Order is kept because the kernels read a shared prefix once for neighbours in the batch.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from engine.config import Limits
+from engine.errors import CacheTooSmall
+from engine.scheduling.blocks import BlockPool
+from engine.scheduling.sequence import Sequence
+from engine.step import Draw, Step
+
+
+@dataclass
+class Stats:
+    computed_prompt_tokens: int = 0
+    preemptions: int = 0
+    steps: int = 0
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pool = BlockPool(limits.num_blocks, limits.max_idle_blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # an ordered set, oldest first
+        self.stats = Stats()
+        self._seats = list(range(limits.max_num_seqs))
+
+    def schedule(self) -> tuple[Step, list[Sequence]]:
+        """The next step, and the sequence behind each of its draws."""
+        step, drawn = Step(), list[Sequence]()
+        budget = self.limits.max_num_batched_tokens
+        preemptions = self.stats.preemptions
+        for sequence in list(self.running):
+            if budget == 0 or sequence.seat is None:  # the rest were just preempted
+                break
+            sits_out = sequence.needs_history and sequence.in_flight
+            if sequence.length < sequence.max_length and not sits_out and self._grow(sequence):
+                budget -= self._advance(sequence, budget, step, drawn)
+        while budget and self.stats.preemptions == preemptions and (admitted := self._admit()):
+            budget -= self._advance(admitted, budget, step, drawn)
+        self.stats.steps += bool(step.counts)
+        return step, drawn
+
+    def finish(self, sequence: Sequence) -> None:
+        """A waiting sequence is only marked, and dropped when it reaches the front."""
+        sequence.finished = True
+        self._unseat(sequence)
+
+    def _advance(self, sequence: Sequence, budget: int, step: Step, drawn: list[Sequence]) -> int:
+        """Adds the sequence's next chunk to the step, and returns its size."""
+        assert sequence.seat is not None
+        start, prompt_length = sequence.computed, len(sequence.request.prompt)
+        end = sequence.computed = min(sequence.length, start + budget)
+        if sequence.in_flight:
+            step.tokens.append(~sequence.seat)
+        else:
+            step.tokens.extend(sequence.tokens[start:end])
+        if start < prompt_length:
+            self.stats.computed_prompt_tokens += min(end, prompt_length) - start
+            self._publish(sequence, start, min(end, prompt_length))
+        if end == sequence.length:
+            step.draws.append(
+                Draw(
+                    len(step.counts),
+                    sequence.seat,
+                    sequence.request,
+                    sequence.stream,
+                    end - prompt_length,
+                    sequence.tokens,
+                )
+            )
+            drawn.append(sequence)
+            sequence.length += 1
+        step.starts.append(start)
+        step.counts.append(end - start)
+        step.block_tables.append(sequence.blocks)
+        return end - start
+
+    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """Offers blocks to this very step. A scheduled chunk is never taken back, and every layer
+        writes all of its KV before reading any."""
+        size = self.limits.block_size
+        for index in range(start // size, end // size):
+            self.pool.publish(sequence.blocks[index], sequence.digests[index])
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Finds room for the sequence's last token, preempting the youngest until there is."""
+        if sequence.length <= len(sequence.blocks) * self.limits.block_size:
+            return True
+        while (blocks := self.pool.acquire([], 1)) is None:
+            youngest = next(reversed(self.running))
+            self._unseat(youngest)
+            self.waiting.appendleft(youngest)
+            self.stats.preemptions += 1
+            if youngest is sequence:
+                return False
+        sequence.blocks.extend(blocks)
+        return True
+
+    def _admit(self) -> Sequence | None:
+        while self.waiting and self.waiting[0].finished:
+            self.waiting.popleft()
+        if not self.waiting or not self._seats or self.waiting[0].in_flight:
+            return None
+        sequence, size = self.waiting[0], self.limits.block_size
+        needed = -(-sequence.length // size)
+        if needed > self.pool.size:
+            if self.running:  # let them finish first
+                return None
+            raise CacheTooSmall(sequence.request.id, sequence.length, self.pool.size * size)
+        # The last position is always computed: its logits are needed.
+        hits = self.pool.lookup(sequence.digests[: needed - 1])
+        # A spare block for each running sequence, or admitting would soon mean preempting.
+        blocks = self.pool.acquire(hits, needed - len(hits), spare=len(self.running))
+        if blocks is None:
+            return None
+        sequence.blocks.extend(blocks)
+        sequence.computed = len(hits) * size
+        sequence.seat = self._seats.pop()
+        self.running[self.waiting.popleft()] = None
+        return sequence
+
+    def _unseat(self, sequence: Sequence) -> None:
+        # A step in flight may still write these blocks, but it ends before any later step starts.
+        if sequence.seat is not None:
+            del self.running[sequence]
+            self._seats.append(sequence.seat)
+            self.pool.release(sequence.blocks)
+            del sequence.blocks[:]
+            sequence.seat = None

@@ -1,0 +1,41 @@
+"""One sample of one request, from admission to its last token."""
+
+import math
+from array import array
+
+from engine import draws
+from engine.request import Finish, Request
+
+
+class Sequence:
+    """There are no phases: a step closes the gap between `computed` and `length`."""
+
+    def __init__(
+        self, request: Request, sample: int, digests: list[bytes], max_model_len: int
+    ) -> None:
+        params = request.params
+        self.request = request
+        self.sample = sample
+        self.stream = draws.stream(request.seed, sample)
+        self.digests = digests  # of the prompt's full blocks
+        self.tokens = array("i", request.prompt)  # those that have reached the host
+        self.length = len(self.tokens)  # counts tokens still in flight too
+        self.max_length = min(self.length + (params.max_tokens or max_model_len), max_model_len)
+        self.needs_history = params.penalised
+        self.computed = 0  # positions whose KV is written, or will be by a step in flight
+        self.blocks = array("i")
+        self.seat: int | None = None  # set while running
+        self.finished = False
+
+    @property
+    def in_flight(self) -> bool:
+        return self.length > len(self.tokens)
+
+    def append(self, token: int, logprob: float) -> Finish | None:
+        """Takes a sampled token, and says whether it ends the sequence."""
+        self.tokens.append(token)
+        if not math.isfinite(logprob):
+            return "error"
+        if token in self.request.params.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) == self.max_length else None

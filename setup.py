@@ -1,0 +1,27 @@
+"""Builds the CPU kernels, once for each instruction set. The rest is in pyproject.toml."""
+
+import platform
+from glob import glob
+
+from setuptools import Extension, setup
+
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fopenmp"]
+BUILDS: dict[str, list[str]] = {"baseline": []}
+if platform.machine() == "x86_64":
+    BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f"]
+
+setup(
+    ext_modules=[
+        Extension(
+            f"engine.kernels.cpu._{name}",
+            sources=sorted(glob("engine/kernels/cpu/csrc/*.cpp")),
+            depends=sorted(glob("engine/kernels/cpu/csrc/*.h")),
+            extra_compile_args=[*FLAGS, "-fvisibility=hidden", *flags],
+            extra_link_args=["-fopenmp"],
+            py_limited_api=True,  # loaded with ctypes: tied to no Python and no torch
+            optional=True,  # with no compiler, the reference kernels still run
+        )
+        for name, flags in BUILDS.items()
+    ]
+)
