@@ -5,7 +5,8 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fopenmp"]
+FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-fvisibility=hidden", "-ffp-contract=off"]
+FLAGS += ["-fno-math-errno", "-fno-wrapv"]  # Python's own -fwrapv hinders loop optimisation
 BUILDS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
@@ -17,7 +18,7 @@ setup(
             f"engine.kernels.cpu._{name}",
             sources=sorted(glob("engine/kernels/cpu/csrc/*.cpp")),
             depends=sorted(glob("engine/kernels/cpu/csrc/*.h")),
-            extra_compile_args=[*FLAGS, "-fvisibility=hidden", *flags],
+            extra_compile_args=[*FLAGS, *flags],
             extra_link_args=["-fopenmp"],
             py_limited_api=True,  # loaded with ctypes: tied to no Python and no torch
             optional=True,  # with no compiler, the reference kernels still run

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Dtype = Literal["auto", "float32", "float16", "bfloat16"]
-
 
 @dataclass(frozen=True)
 class Tuning:
@@ -32,7 +30,7 @@ class EngineConfig:
     model: str  # a folder or a Hub id
     revision: str | None = None
     device: Literal["cpu", "cuda"] = "cpu"
-    dtype: Dtype = "auto"
+    dtype: str = "auto"  # or float32, float16, bfloat16
     max_model_len: int | None = None
     tuning: Tuning = Tuning()
     replicas: int = 1  # engines that divide this device's memory
@@ -41,7 +39,7 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class Limits:
-    """What the scheduler must stay within."""
+    """What the scheduler must stay within, and the memory behind it."""
 
     block_size: int
     num_blocks: int
@@ -52,6 +50,8 @@ class Limits:
     vocab_size: int
     steps_in_flight: int
     prefix_cache: bool
+    block_bytes: int = 0
+    weight_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,8 @@ def plan_limits(config: EngineConfig, decoder: Decoder, max_model_len: int) -> L
         vocab_size=decoder.spec.vocab_size,
         steps_in_flight=config.steps_in_flight or STEPS_IN_FLIGHT[device],
         prefix_cache=tuning.prefix_cache,
+        block_bytes=decoder.block_bytes,
+        weight_bytes=decoder.weight_bytes,
     )
 
 
@@ -52,4 +54,6 @@ def _room(config: EngineConfig, decoder: Decoder, tokens: int) -> float:
     spec = decoder.spec
     activations = 4 * tokens * (4 * spec.intermediate_size + 8 * spec.hidden_size)
     scratch = 64 * LOGITS["cuda"]  # the reference sampler's sorts and sums
-    return min(total * fraction / config.replicas - decoder.weight_bytes, free) - activations - scratch
+    return (
+        min(total * fraction / config.replicas - decoder.weight_bytes, free) - activations - scratch
+    )

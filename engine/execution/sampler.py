@@ -32,7 +32,7 @@ def choose(kernels: Kernels, logits: Tensor, draws: list[Draw], top: int) -> Cho
 
 
 def _adjust(logits: Tensor, draws: list[Draw]) -> Tensor:
-    """Applies penalties and `min_tokens`. Each operation rounds once, so the batch plays no part."""
+    """Applies penalties and `min_tokens`. Each operation rounds once, alike in any batch."""
     edits = [
         _edits(row, draw)
         for row, draw in enumerate(draws)

@@ -74,13 +74,18 @@ class ReferenceKernels:
         for rows, length in _rectangles(batch):
             positions = batch.positions[rows]  # [sequences, queries]
             keys = torch.arange(length, device=self.device)
-            # Padding repeats the last real entry: a stale NaN would get through the mask.
             padded = torch.minimum(keys, positions[:, -1:])
-            k, v = cache[self._locate(batch, batch.tables[rows[:, :1]], padded)].unbind(2)
-            q, k, v = (x.transpose(1, 2) for x in (queries[rows], k, v))
+            entries = cache[self._locate(batch, batch.tables[rows[:, :1]], padded)]
+            # A NaN would get through the mask, to a prefix that other rows share. So it is
+            # cleared, and then given to the tokens that really see it.
+            broken = ~entries.isfinite().flatten(2).all(-1)
+            sees_broken = broken.cumsum(1).gather(1, positions.long()) > 0
+            q, k, v = (
+                x.transpose(1, 2) for x in (queries[rows], *entries.nan_to_num_(0, 0, 0).unbind(2))
+            )
             mask = keys <= positions[:, None, :, None]
             result = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-            out[rows] = result.transpose(1, 2)
+            out[rows] = result.transpose(1, 2).masked_fill(sees_broken[..., None, None], torch.nan)
         return out.flatten(1)
 
     def logsumexp(self, logits: Tensor) -> Tensor:

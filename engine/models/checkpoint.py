@@ -61,7 +61,7 @@ class Checkpoint:
     @property
     def eos_token_ids(self) -> set[int]:
         """From both configs: chat models often name their end of turn in only one."""
-        found = set()
+        found: set[Any] = set()
         for name in ("config.json", "generation_config.json"):
             ids = self._read(name).get("eos_token_id")
             found.update(ids if isinstance(ids, list) else [ids])
@@ -76,7 +76,7 @@ class Checkpoint:
         return wanted or longest
 
     def resolve_dtype(self, dtype: str, device: str) -> str:
-        """What `auto` means on this process's device."""
+        """What `auto` means on a torch device."""
         import torch
 
         if dtype != "auto":
@@ -85,7 +85,7 @@ class Checkpoint:
             return "float32"
         if self.config.dtype == torch.float16:
             return "float16"
-        if torch.cuda.is_bf16_supported(including_emulation=False):
+        if torch.cuda.get_device_capability(device) >= (8, 0):
             return "bfloat16"
         log.warning("This GPU lacks bfloat16, so float16 is used. Rows that overflow are errors.")
         return "float16"

@@ -37,7 +37,9 @@ class Decoder:
         self.final_norm = self._norm(None, "final_norm", width)
         # As in Transformers, a stored head wins over the config's word that it is tied.
         tied = spec.tied_head and not weights.has("head")
-        self.head = self.embedding if tied else self._matrix(None, width, False, head=spec.vocab_size)
+        self.head = (
+            self.embedding if tied else self._matrix(None, width, False, head=spec.vocab_size)
+        )
 
     @property
     def block_bytes(self) -> int:

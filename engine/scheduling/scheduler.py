@@ -18,6 +18,7 @@ class Stats:
     computed_prompt_tokens: int = 0
     preemptions: int = 0
     steps: int = 0
+    peak_blocks: int = 0  # held by sequences at one time
 
 
 class Scheduler:
@@ -43,6 +44,7 @@ class Scheduler:
         while budget and self.stats.preemptions == preemptions and (admitted := self._admit()):
             budget -= self._advance(admitted, budget, step, drawn)
         self.stats.steps += bool(step.counts)
+        self.stats.peak_blocks = max(self.stats.peak_blocks, self.pool.size - self.pool.free)
         return step, drawn
 
     def finish(self, sequence: Sequence) -> None:

@@ -11,7 +11,7 @@
 
 namespace {
 
-constexpr i64 SPAN = 32;                // positions over which tables are compared
+constexpr i64 SPAN = 64;                // positions over which tables are compared
 constexpr i64 TASK_ROWS = 48;           // query rows in a task
 constexpr i64 TASK_SCORES = 1 << 20;    // bounds a thread's scratch in long contexts
 
@@ -26,13 +26,13 @@ struct Scratch {
   std::vector<float> floats;
 };
 
-// Turns scores into unnormalised weights in place, and returns their sum.
+// Turns base-2 scores into unnormalised weights in place, and returns their sum.
 float exponentiate(float* scores, i64 count) {
-  std::fill(scores + count, scores + round_up(count, LANES), -INFINITY);
-  const float top = maximum(scores, round_up(count, LANES));
+  const float top = maximum(scores, count);
+  store(scores + count, splat(-INFINITY));
   Vec total = {};
   for (i64 i = 0; i < count; i += LANES) {
-    Vec weights = exp_negative(load(scores + i) - top);
+    Vec weights = exp2_negative(load(scores + i) - top);
     store(scores + i, weights);
     total += weights;
   }
@@ -80,7 +80,7 @@ struct Task {
         auto fetch = [left = keys(run, i), right = keys(run, i + LANES),
                       next_left = keys(after(run), i),
                       next_right = keys(after(run), i + LANES)](i64 d) {
-          __builtin_prefetch((d & 1 ? next_right - BLOCK : next_left) + d * BLOCK);
+          __builtin_prefetch(next_left + d * BLOCK), __builtin_prefetch(next_right + d * BLOCK);
           return Pair{load(left + d * BLOCK), load(right + d * BLOCK)};
         };
         tiles(run.tokens * group, queries.at(run.token * group, 0), fetch, cache.head_dim, ZEROS,
@@ -91,7 +91,7 @@ struct Task {
   void find_values(const Run& run, const float** rows) const {
     for (i64 i = 0; i < SPAN; i += BLOCK) {
       auto first = cache.value(tables[run.token], run.position + (i < run.keys ? i : 0), head);
-      for (i64 j = 0; j < BLOCK; j++) rows[i + j] = first + j * cache.value_width();
+      for (i64 j = 0; j < BLOCK; j++) rows[i + j] = first + j * PANEL;
     }
   }
 
@@ -102,9 +102,9 @@ struct Task {
       std::swap(values, next);
       find_values(after(run), next);
       for (i64 d = 0; d < cache.head_dim; d += PANEL) {
-        auto fetch = [values, next, d](i64 i) {
-          __builtin_prefetch(next[i] + d);
-          return Pair{load(values[i] + d), load(values[i] + d + LANES)};
+        auto fetch = [values, next, at = d * BLOCK](i64 i) {
+          __builtin_prefetch(next[i] + at);
+          return Pair{load(values[i] + at), load(values[i] + at + LANES)};
         };
         Rows target = sums.at(run.token * group, d);
         tiles(run.tokens * group, weights.at(run.token * group, run.position), fetch, run.keys,
@@ -156,6 +156,6 @@ EXPORT void attention(float* out, float* queries, float* pages, const i32* block
       const i64 count = std::min(size, tokens - first), column = head * group * head_dim;
       Task{cache, positions + first, tables + first, count, head, group, scratch.runs}.attend(
           Rows{queries, query_stride}.at(first, column),
-          Rows{out, heads * head_dim}.at(first, column), scale, scratch.floats);
+          Rows{out, heads * head_dim}.at(first, column), scale * LOG2_E, scratch.floats);
     }
 }

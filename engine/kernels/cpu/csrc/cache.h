@@ -10,10 +10,10 @@ struct Cache {
   const i32* blocks;  // every sequence's block table, end to end
   i64 heads, head_dim;
 
-  // Keys are stored [dimension][token] and values [token][dimension]: both are then the
-  // right-hand side of a tile. Value rows are padded to whole panels.
+  // Keys are stored [dimension][token] and values [panel of dimensions][token][PANEL], so that a
+  // tile reads either in address order. One spare cache line keeps pages off the same L1 sets.
   i64 value_width() const { return round_up(head_dim, PANEL); }
-  i64 page_size() const { return BLOCK * (head_dim + value_width()); }
+  i64 page_size() const { return BLOCK * (head_dim + value_width()) + 16; }
 
   float* page(i64 table, i64 position, i64 head) const {
     return data + (blocks[table + position / BLOCK] * heads + head) * page_size();
@@ -22,6 +22,6 @@ struct Cache {
     return page(table, position, head) + position % BLOCK;
   }
   float* value(i64 table, i64 position, i64 head) const {
-    return page(table, position, head) + BLOCK * head_dim + position % BLOCK * value_width();
+    return page(table, position, head) + BLOCK * head_dim + position % BLOCK * PANEL;
   }
 };

@@ -17,14 +17,14 @@ EXPORT i64 widest_lanes() {
 
 // Multiply-adds that touch no memory, to measure the machine's peak. Returns the operations done.
 EXPORT i64 burn(i64 turns, i64 threads) {
-#pragma omp parallel num_threads(threads)
+  float result = 0;
+#pragma omp parallel num_threads(threads) reduction(+ : result)
   {
-    volatile float opaque = 0.5f;  // keeps the compiler from merging or folding the chains
-    Vec chains[2 * ROWS], factor = splat(opaque);
-    UNROLL for (Vec& chain : chains) chain = splat(opaque);
+    Vec chains[2 * ROWS], factor = splat(1.f / turns);
+    UNROLL for (int i = 0; i < 2 * ROWS; i++) chains[i] = splat(i);
     for (i64 turn = 0; turn < turns; turn++)
       UNROLL for (Vec& chain : chains) chain = fma(factor, factor, chain);
-    UNROLL for (Vec& chain : chains) opaque = sum(chain);
+    UNROLL for (Vec& chain : chains) result += sum(chain);
   }
-  return threads * turns * 2 * ROWS * LANES * 2;
+  return result > 0 ? threads * turns * 2 * ROWS * LANES * 2 : 0;  // used, so not optimised away
 }

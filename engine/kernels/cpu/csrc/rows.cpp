@@ -51,9 +51,11 @@ EXPORT void rope_and_store(float* qkv, float* pages, const i32* blocks, const i3
       rotate(row[h], angles + positions[t] * dim, dim / 2);
     }
     for (i64 h = 0; h < kv_heads; h++) {
-      float* key = cache.key(tables[t], positions[t], h);
+      float *key = cache.key(tables[t], positions[t], h);
+      float *value = cache.value(tables[t], positions[t], h);
       for (i64 d = 0; d < dim; d++) key[d * BLOCK] = row[heads + h][d];
-      std::copy_n(row[heads + kv_heads + h], dim, cache.value(tables[t], positions[t], h));
+      for (i64 d = 0; d < dim; d += PANEL)
+        std::copy_n(row[heads + kv_heads + h] + d, std::min<i64>(PANEL, dim - d), value + d * BLOCK);
     }
   }
 }

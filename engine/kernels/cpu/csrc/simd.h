@@ -87,25 +87,28 @@ INLINE float sum(Vec v) {
 
 // Ignores NaN.
 INLINE float maximum(const float* x, i64 count) {
-  Vec best = splat(-INFINITY);
-  for (i64 i = 0; i < count; i += LANES) {
-    Vec v = load_some(x + i, count - i, -INFINITY);
-    best = v > best ? v : best;
-  }
+  auto larger = [](Vec v, Vec best) { return v > best ? v : best; };
+  const i64 whole = count / (2 * LANES) * 2 * LANES;
+  Vec even = splat(-INFINITY), odd = even;  // two chains hide the latency
+  for (i64 i = 0; i < whole; i += 2 * LANES)
+    even = larger(load(x + i), even), odd = larger(load(x + i + LANES), odd);
+  even = larger(odd, even);
   float top = -INFINITY;
-  for (int i = 0; i < LANES; i++) top = std::max(top, best[i]);
+  for (int i = 0; i < LANES; i++) top = std::max(top, even[i]);
+  for (i64 i = whole; i < count; i++) top = std::max(top, x[i]);
   return top;
 }
 
-// e^x for x <= 0, to about one ulp. Keeps NaN, and is exactly 0 below -80, clear of subnormals.
-INLINE Vec exp_negative(Vec x) {
-  const Vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
-  Vec shifted = fma(x, splat(1.44269504f), rounder), n = shifted - rounder;
-  Vec r = fma(n, splat(-0x1.62e4p-1f), x);  // ln 2 in two parts; the first product is exact
-  r = fma(n, splat(-0x1.7f7d1cp-20f), r);
-  Vec series = splat(1.f / 5040);
-  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f})
-    series = fma(series, r, splat(term));
-  Vec power = (Vec)(((Bits)shifted + 127) << 23);
-  return x < -80.f ? Vec{} : series * power;
+constexpr float LOG2_E = 1.44269504f;
+
+// 2^x for x <= 0, within 2e-7. Keeps NaN, and is exactly 0 below -100, clear of subnormals.
+INLINE Vec exp2_negative(Vec x) {
+  const Vec rounder = splat(0x1.8p23f + 127);  // the sum's low bits are the biased exponent
+  Vec shifted = x + rounder, r = x - (shifted - rounder);
+  Vec fit = splat(0.00132647271f);  // minimax on [-0.5, 0.5]
+  UNROLL for (float term : {0.00967151286f, 0.0555073375f, 0.240222421f, 0.693146978f, 1.f})
+    fit = fma(fit, r, splat(term));
+  return x < -100.f ? Vec{} : fit * (Vec)((Bits)shifted << 23);
 }
+
+INLINE Vec exp_negative(Vec x) { return exp2_negative(x * LOG2_E); }

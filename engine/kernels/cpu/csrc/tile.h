@@ -25,6 +25,7 @@ inline const Rows ZEROS = {ZERO_ROW, 0};
 // nor on where a longer sum is cut and carried on through `start`.
 template <int R, class Fetch>
 INLINE void tile(Rows a, Fetch b, i64 depth, Rows start, Rows out) {
+  if (depth < 1) __builtin_unreachable();  // else GCC keeps copies of `start` on the stack
   Vec left[R], right[R];
   UNROLL for (int r = 0; r < R; r++) left[r] = load(start[r]), right[r] = load(start[r] + LANES);
 #pragma GCC unroll 4

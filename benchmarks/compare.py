@@ -1,0 +1,104 @@
+"""Runs the workloads through us and the peers in turn: `python -m benchmarks.compare`."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from benchmarks import peers, workloads
+from engine import Checkpoint
+from engine.kernels.cpu import library
+
+SETTINGS = [
+    "device=cpu",
+    "prompt.chat=false",
+    "sampling.ignore_eos=true",
+    "sampling.from_columns=[max_tokens,n,temperature]",
+]
+
+
+def measure_peak() -> float:
+    """Floating-point operations a second on every core, with operands in registers."""
+    burn, rates = library.load(library.usable_builds()[0]).burn, []
+    for _ in range(5):
+        start = time.perf_counter()
+        rates.append(burn(50_000_000, len(os.sched_getaffinity(0))) / (time.perf_counter() - start))
+    return max(rates)
+
+
+def run_ours(model: str, workload: Path) -> dict[str, Any]:
+    output = workload.with_suffix("")
+    arguments = [f"model={model}", f"data={workload}", f"output={output}", *SETTINGS]
+    done = subprocess.run([sys.executable, "-m", "pipeline.run", *arguments], capture_output=True)
+    if done.returncode:
+        raise SystemExit(done.stderr.decode())
+    return json.loads((output / "_run/summary.json").read_text())
+
+
+def compare(model: str, path: Path, rows: list[workloads.Row], others: list[str]) -> dict[str, str]:
+    """One column of the table."""
+    checkpoint = Checkpoint(model)
+    checkpoint.weight_files()
+    prompts = AutoTokenizer.from_pretrained(model)([row["prompt"] for row in rows]).input_ids
+    least = workloads.least_work(rows, prompts, checkpoint.spec)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    before = measure_peak()
+    summary = run_ours(model, path)
+    peak = (before + measure_peak()) / 2
+    results = {"arriero": (summary["completion_tokens"], summary["generate_seconds"])}
+    results |= {peer: peers.run(peer, checkpoint.folder, path) for peer in others}
+    for name, (tokens, _) in results.items():
+        assert tokens == least.completion_tokens, f"{name} made {tokens} tokens, not {least}"
+
+    rates = {name: tokens / seconds for name, (tokens, seconds) in results.items()}
+    column = {f"{name}, tokens/s": f"{rate:.1f}" for name, rate in rates.items()}
+    if others:
+        column["Over the fastest peer"] = (
+            f"{rates['arriero'] / max(map(rates.__getitem__, others)):.2f}"
+        )
+    return column | {
+        "Measured peak, GFLOP/s": f"{peak / 1e9:.0f}",
+        "Our share of it": f"{least.operations / summary['generate_seconds'] / peak:.0%}",
+        "Prompt tokens computed": f"{summary['computed_prompt_tokens']:,}",
+        "The least possible": f"{least.prompt_tokens:,}",
+        "Launch to first token, s": f"{summary['first_token_seconds']:.1f}",
+        "Memory beside weights and cache, MB": f"{_overhead(summary['workers'][0]) / 1e6:.0f}",
+    }
+
+
+def _overhead(worker: dict[str, int]) -> int:
+    return worker["peak_memory_bytes"] - worker["weight_bytes"] - worker["peak_cache_bytes"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--gsm8k", type=Path, help="a folder of train*.jsonl and test*.jsonl")
+    parser.add_argument("--rows", type=int, default=128)
+    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    parser.add_argument("--peers", nargs="*", choices=peers.NAMES, default=peers.NAMES)
+    args = parser.parse_args()
+
+    train, test = (workloads.read_gsm8k(args.gsm8k, split) for split in ("train", "test"))
+    jobs, columns = workloads.build(train, test, args.rows), {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name in args.workloads:
+            # Transformers shares no prefix, and would take an hour over the other three.
+            others = [peer for peer in args.peers if peer != "transformers" or name == "plain"]
+            columns[name] = compare(args.model, Path(folder, f"{name}.jsonl"), jobs[name], others)
+            print(name, columns[name], file=sys.stderr)
+    print("| |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
+    for label in dict.fromkeys(label for column in columns.values() for label in column):
+        print("|", label, "|", " | ".join(c.get(label, "") for c in columns.values()), "|")
+
+
+if __name__ == "__main__":
+    main()

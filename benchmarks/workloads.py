@@ -1,0 +1,86 @@
+"""Four jobs made from GSM8K, and the least work that each can take."""
+
+import json
+import os
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine.models.spec import Spec
+
+Row = dict[str, Any]
+NAMES = ("plain", "fewshot", "grouped", "passk")
+EXAMPLE_POOL = 256
+
+
+def read_gsm8k(folder: Path | None, split: str) -> list[Row]:
+    """From `<folder>/<split>*.jsonl`, or else from the Hub."""
+    if folder is None:
+        from datasets import load_dataset
+
+        return list(load_dataset("openai/gsm8k", "main", split=split))
+    paths = sorted(folder.glob(f"{split}*.jsonl"))
+    if not paths:
+        raise SystemExit(f"{folder} has no {split}*.jsonl")
+    return [json.loads(line) for path in paths for line in path.read_bytes().splitlines()]
+
+
+def build(train: list[Row], test: list[Row], rows: int) -> dict[str, list[Row]]:
+    """Each row's `prefix` is the part of its prompt that other rows share."""
+
+    def ask(index: int, examples: list[Row], **settings: float) -> Row:
+        item = test[index % len(test)]
+        prefix = "".join(
+            "Question: {question}\nAnswer: {answer}\n\n".format_map(example) for example in examples
+        )
+        return {
+            "prefix": prefix,
+            "prompt": prefix + "Question: {question}\nAnswer:".format_map(item),
+            "max_tokens": len(item["answer"]) // 3,  # about the length of the real answer
+            "n": 1,
+            "temperature": 0.0,
+            **settings,
+        }
+
+    chance = random.Random(0)
+    rubrics = [chance.sample(train[:EXAMPLE_POOL], 4) for _ in range(max(1, rows // 8))]
+    grouped = [ask(i, rubrics[i % len(rubrics)], max_tokens=8) for i in range(rows)]
+    chance.shuffle(grouped)
+    return {
+        "plain": [ask(i, []) for i in range(rows)],
+        "fewshot": [ask(i, train[:8]) for i in range(rows)],
+        "grouped": grouped,
+        "passk": [ask(i, train[:2], n=8, temperature=0.8) for i in range(len(rubrics))],
+    }
+
+
+@dataclass(frozen=True)
+class LeastWork:
+    prompt_tokens: int
+    completion_tokens: int
+    operations: int
+
+
+def least_work(rows: list[Row], prompts: list[list[int]], spec: Spec) -> LeastWork:
+    """With every common prefix computed once, and the last layer finished only for logits."""
+    positions: list[int] = []
+    previous: list[int] = []
+    for prompt in sorted(prompts):
+        positions += range(len(os.path.commonprefix([previous, prompt])), len(prompt))
+        previous = prompt
+    decoded = [
+        position
+        for row, prompt in zip(rows, prompts, strict=True)
+        for position in [*range(len(prompt), len(prompt) + row["max_tokens"] - 1)] * row["n"]
+    ]
+    width, queries = spec.hidden_size, spec.heads * spec.head_dim
+    qkv = width * (queries + 2 * spec.kv_heads * spec.head_dim)
+    rest = width * (queries + 3 * spec.intermediate_size)
+    multiply_adds = (
+        len(positions + decoded) * (spec.layers * (qkv + rest) - rest)
+        + (len(rows) + len(decoded)) * (rest + width * spec.vocab_size)
+        + sum(position + 1 for position in positions + decoded) * 2 * queries * spec.layers
+    )
+    generated = sum(row["max_tokens"] * row["n"] for row in rows)
+    return LeastWork(len(positions), generated, 2 * multiply_adds)

@@ -1,0 +1,8 @@
+# `keys` holds every key with its default, from pipeline/config.py. docs/reference.md explains
+# them, and `python -m pipeline.run --cfg job` prints them.
+defaults:
+  - keys
+  - task: generate
+  - launcher: local
+  - _self_
+  - experiment: null

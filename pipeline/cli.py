@@ -1,0 +1,15 @@
+"""`arriero COMMAND …` is `python -m pipeline.COMMAND …`, and works beside a user's pipeline.py."""
+
+import argparse
+import sys
+
+from pipeline import run
+
+COMMANDS = {"run": run.main}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("arriero", description="Offline batch LLM inference.")
+    parser.add_argument("command", choices=COMMANDS, help="see arriero COMMAND --help")
+    command = parser.parse_args(sys.argv[1:2]).command
+    return COMMANDS[command](sys.argv[2:], f"arriero {command}")

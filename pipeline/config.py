@@ -1,0 +1,207 @@
+"""Every key, with its default and its allowed values. docs/reference.md explains them."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from engine import SamplingParams, Tuning
+from pipeline.errors import JobError, closest, suggest
+
+Positive = Annotated[int, Field(ge=1, strict=True)]
+FREE_FORM = "prompt.chat_template_kwargs"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    column: str | None = None
+    template: str | None = None
+    template_file: str | None = None
+    system: str | None = None
+    chat: bool | Literal["auto"] = "auto"
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_special_tokens: bool | None = None
+    truncate: Literal["error", "left", "right"] = "error"
+    truncate_column: str | None = None
+    max_tokens: Positive | None = None
+
+    def __post_init__(self) -> None:
+        given = [k for k in ("column", "template", "template_file") if getattr(self, k) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{given[0]} and prompt.{given[1]} both give the prompt; keep one")
+        if self.truncate_column and self.truncate == "error":
+            raise ValueError("truncate_column needs prompt.truncate=left or right")
+
+
+@dataclass(frozen=True)
+class Sampling(SamplingParams):
+    """The engine's settings, and those that need a tokenizer or a row."""
+
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    from_columns: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if "" in self.stop:
+            raise ValueError("stop has an empty string, which would end every completion at once")
+        settings = [f.name for f in dataclasses.fields(self) if f.name != "from_columns"]
+        for name in self.from_columns:
+            if name not in settings:
+                hint = suggest(name, settings)
+                raise ValueError(f"from_columns has {name}, which is no sampling setting.{hint}")
+        # A rule that joins two settings waits for the row that supplies one of them.
+        lenient = {"temperature": self.temperature or 1, "max_tokens": None}
+        self.params(**{name: value for name, value in lenient.items() if name in self.from_columns})
+
+    def params(self, **changes: Any) -> SamplingParams:
+        names = (f.name for f in dataclasses.fields(SamplingParams))
+        return SamplingParams(**{name: getattr(self, name) for name in names} | changes)
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    unit_rows: Positive | None = None
+    verify: bool = False
+
+
+@dataclass(frozen=True)
+class Task:
+    name: Literal["generate"] = "generate"
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: Literal["local"] = "local"
+
+
+@dataclass(frozen=True)
+class Config:
+    model: str = ""
+    revision: str | None = None
+    tokenizer: str | None = None
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    trust_remote_code: bool = False
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    data: str | None = None
+    split: str | None = None
+    subset: str | None = None
+    data_revision: str | None = None
+    limit: Annotated[int, Field(ge=0)] | None = None
+    encoding: str = "utf-8"
+    keep_columns: tuple[str, ...] | None = None
+    drop_columns: tuple[str, ...] = ()
+    output: str | None = None
+    output_root: str = "outputs"
+    dp: Positive | Literal["auto"] = "auto"
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    gpu_ids: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.1
+    task: Task = Task()
+    launcher: Launcher = Launcher()
+    prompt: Prompt = Prompt()
+    sampling: Sampling = Sampling()
+    engine: Tuning = Tuning()
+    checkpoint: Checkpointing = Checkpointing()
+
+    def settings(self) -> dict[str, Any]:
+        """The keys that change results and differ from their defaults. Leaving defaults out keeps
+        hashes and manifests valid when a later release adds a key."""
+        values = flatten(json.loads(json.dumps(dataclasses.asdict(self))))
+        return {
+            key: value
+            for key, value in values.items()
+            if key.partition(".")[0] not in NO_EFFECT_ON_RESULTS and value != DEFAULTS[key]
+        }
+
+    def output_folder(self) -> Path:
+        if "://" in (self.output or self.output_root):
+            raise JobError("output cannot be a URL. Write to a disk, then copy the folder.")
+        if self.output:
+            return Path(self.output).expanduser().absolute()
+        digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()
+        names = [Path(self.model).name, Path(self.data or "sample").name.partition(".")[0]]
+        words = [re.sub(r"[^\w.-]+", "_", name).strip("._")[:48] or "_" for name in names]
+        return Path(self.output_root, "-".join([*words, digest[:10]])).expanduser().absolute()
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        nested = isinstance(value, dict) and key != FREE_FORM
+        flat |= flatten(value, f"{key}.") if nested else {key: value}
+    return flat
+
+
+DEFAULTS = flatten(json.loads(json.dumps(dataclasses.asdict(Config()))))
+NO_EFFECT_ON_RESULTS = {
+    *("output", "output_root", "dp", "device", "gpu_ids", "launcher", "engine", "checkpoint"),
+    *("max_error_rate", "trust_remote_code"),
+}
+# What other tools call our keys.
+ALIASES = {
+    "data_parallel_size": "dp",
+    "num_gpus": "dp",
+    "max_new_tokens": "sampling.max_tokens",
+    "max_tokens": "sampling.max_tokens",
+    "num_return_sequences": "sampling.n",
+    "do_sample": "sampling.temperature",
+    "stop_strings": "sampling.stop",
+    "gpu_memory_utilization": "engine.memory_fraction",
+    "enable_prefix_caching": "engine.prefix_cache",
+    "batch_size": "engine.max_num_seqs",
+    "torch_dtype": "dtype",
+    "dataset": "data",
+    "input": "data",
+    "output_dir": "output",
+}
+MODEL_PARALLEL = {
+    **dict.fromkeys(("tp", "tensor_parallel_size"), "Tensor parallelism (tp)"),
+    **dict.fromkeys(("pp", "pipeline_parallel_size"), "Pipeline parallelism (pp)"),
+}
+
+
+def unknown_key(key: str) -> JobError:
+    last = key.rpartition(".")[2]
+    if last in MODEL_PARALLEL:
+        hint = f" {MODEL_PARALLEL[last]} is not supported; dp runs a whole model on each GPU."
+        return JobError(f"Unknown key {key}.{hint}")
+    by_last_name = {known.rpartition(".")[2]: known for known in DEFAULTS} | ALIASES
+    meant = by_last_name.get(last) or by_last_name.get(closest(last, by_last_name) or "")
+    meant = meant or closest(key, DEFAULTS)
+    hint = f"Did you mean {meant}?" if meant else "`--cfg job` lists the keys."
+    return JobError(f"Unknown key {key}. {hint}")
+
+
+def describe(error: ValidationError, prefix: str = "") -> str:
+    """The first problem, in terms of keys."""
+    problem = error.errors()[0]
+    path = prefix + ".".join(map(str, problem["loc"]))
+    if problem["type"] == "value_error":  # from a __post_init__, which names the field first
+        return f"{path.rstrip('.')}.{problem['ctx']['error']}"
+    key = next((key for key in DEFAULTS if f"{path}.".startswith(f"{key}.")), path)
+    # A union reports once for each of its members.
+    rules = [e["msg"] for e in error.errors() if e["input"] is problem["input"]][:2]
+    rule = " or ".join(dict.fromkeys(r.removeprefix("Input should be ") for r in rules))
+    return f"{key} must be {rule}, not {problem['input']!r}"
+
+
+def validate(tree: dict[str, Any]) -> Config:
+    sections = {key.partition(".")[0] for key in DEFAULTS}
+    for key in flatten(tree):
+        if key not in DEFAULTS and key not in sections:
+            raise unknown_key(key)
+    try:
+        config = TypeAdapter(Config).validate_python(tree)
+    except ValidationError as error:
+        raise JobError(describe(error)) from None
+    if not config.model:
+        raise JobError("Name a model, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
+    return config

@@ -1,0 +1,177 @@
+"""Turns a config into a job, making every check that needs no weights."""
+
+import dataclasses
+import logging
+import secrets
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+from tqdm import tqdm
+
+from pipeline.config import DEFAULTS, Config
+from pipeline.errors import JobError
+from pipeline.fingerprints import Fingerprints
+from pipeline.model import Model, ModelFiles
+from pipeline.prompts import PromptPlan, plan_prompts, read_template
+from pipeline.sources import Columns, Rows, Source, open_source
+from pipeline.store import find_manifest, publish_manifest
+from pipeline.store.disk import Disk
+from pipeline.store.manifest import Manifest, cut_units
+from pipeline.tasks.columns import OutputColumns
+from pipeline.tasks.generate import worst_case
+
+log = logging.getLogger(__name__)
+
+# These keys only say where something is. Its fingerprint is compared instead, so it may move.
+LOCATIONS = {
+    "model": ("model", "revision"),
+    "tokenizer": ("tokenizer", "model", "revision"),
+    "data": ("data", "data_revision"),
+    "prompt.template": ("prompt.template", "prompt.template_file"),
+}
+PACKAGES = ("arriero", "torch", "transformers", "tokenizers", "pyarrow")
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a worker is told. It is plain data."""
+
+    config: Config
+    model: Model
+    prompts: PromptPlan
+    inputs: Columns
+    outputs: OutputColumns
+    run_id: str
+
+
+class Input:
+    """A run's rows, unit by unit."""
+
+    def __init__(self, source: Source, job: Job, manifest: Manifest) -> None:
+        self._source = source
+        self._manifest = manifest
+        self._columns = job.inputs
+        self._wanted = sorted(
+            {*job.prompts.names.values(), *_setting_columns(job.config, job.inputs)}
+        )
+        self._stamps = self._stamp()
+
+    def read(self, unit: int) -> Rows:
+        start, stop = self._manifest.cuts[unit : unit + 2]
+        rows = self._source.read(start, stop, self._columns, self._wanted)
+        if len(rows.values) != stop - start or self._stamp() != self._stamps:
+            raise JobError("The data changed during the run. Restore it, and the run resumes.")
+        return rows
+
+    def _stamp(self) -> list[tuple[int, int]]:
+        return [(s.st_size, s.st_mtime_ns) for s in (path.stat() for path in self._source.files)]
+
+
+class Preparation:
+    """Creating one finds the data, which is quick. `finish` does the slow rest."""
+
+    def __init__(self, config: Config, disk: Disk) -> None:
+        self._config = config
+        self._disk = disk
+        self._manifest = find_manifest(disk)
+        self._commits = _pinned(config, self._manifest) if self._manifest else {}
+        self._template = read_template(config.prompt)
+        self._source = open_source(config, self._commits.get("data"))
+
+    def finish(self, device: str) -> tuple[Job, Manifest, Input]:
+        config, manifest, source = self._config, self._manifest, self._source
+        files = ModelFiles(config, self._commits)
+        if max(config.sampling.stop_token_ids, default=0) >= files.checkpoint.spec.vocab_size:
+            raise JobError("sampling.stop_token_ids has an id outside the model's vocabulary.")
+        inputs, cuts = (_inputs(manifest), manifest.cuts) if manifest else self._scan(files)
+        if manifest:  # first, because a changed setting may be why a column is not found
+            self._require_same(manifest, {})
+        prompts = PromptPlan(None, None, {}, None, False)
+        if cuts[-1]:
+            prompts = plan_prompts(config.prompt, self._template, inputs, files.tokenizer)
+            _setting_columns(config, inputs)
+        outputs = OutputColumns.declare(config, inputs)
+
+        hashes = Fingerprints(manifest.files if manifest else {})
+        identity = files.identify(hashes)
+        fingerprints = {
+            **identity,
+            "data": source.commit or hashes.of(source.files),
+            "prompt.template": self._template,
+        }
+        commits = files.commits | {"data": source.commit}
+        manifest = manifest or publish_manifest(
+            self._disk,
+            Manifest(
+                run_id=secrets.token_hex(8),
+                config=dataclasses.asdict(config),
+                settings=config.settings(),
+                fingerprints=fingerprints,
+                commits={name: commit for name, commit in commits.items() if commit},
+                files=hashes.known,
+                versions={name: metadata.version(name) for name in PACKAGES},
+                dtype=files.checkpoint.resolve_dtype(config.dtype, device),
+                chat=prompts.chat,
+                input_schema=inputs.schema,
+                json_columns=sorted(inputs.as_json),
+                output_schema=outputs.schema,
+                carried=outputs.carried,
+                cuts=cuts,
+            ),
+        )
+        self._require_same(manifest, fingerprints)
+        if manifest.rows:
+            log.info("Prompts: %s rows from %s.", f"{manifest.rows:,}", prompts)
+        model = files.describe(identity, manifest.dtype)
+        outputs = OutputColumns(manifest.output_schema, manifest.carried)
+        job = Job(config, model, prompts, inputs, outputs, manifest.run_id)
+        return job, manifest, Input(source, job, manifest)
+
+    def _scan(self, files: ModelFiles) -> tuple[Columns, list[int]]:
+        config = self._config
+        rows = self._source.scan(config.limit, config.sampling.from_columns)
+        sizes = (
+            worst_case(config.sampling, row, size, files.max_model_len)
+            for size, row in tqdm(rows, "Scanning", unit=" rows", delay=2, disable=None)
+        )
+        cuts = cut_units(sizes, config.checkpoint.unit_rows)
+        return self._source.scanned_columns(), cuts
+
+    def _require_same(self, manifest: Manifest, fingerprints: dict[str, Any]) -> None:
+        old, new = DEFAULTS | manifest.settings, DEFAULTS | self._config.settings()
+        located = {key for keys in LOCATIONS.values() for key in keys}
+        changes = [
+            f"{key} was {old[key]!r} and is now {new.get(key)!r}"
+            for key in old
+            if key not in located and old[key] != new.get(key)
+        ]
+        changes += [
+            f"{name} has other content than before"
+            for name, fingerprint in fingerprints.items()
+            if fingerprint != manifest.fingerprints[name]
+        ]
+        if changes:
+            raise JobError(
+                f"{self._disk.root} holds a different job: {'; '.join(changes)}. Nothing was "
+                "changed. Undo the difference to resume it, or choose another output."
+            )
+
+
+def _inputs(manifest: Manifest) -> Columns:
+    return Columns(manifest.input_schema, frozenset(manifest.json_columns))
+
+
+def _setting_columns(config: Config, inputs: Columns) -> list[str]:
+    names = config.sampling.from_columns if inputs.schema.names else ()
+    return [inputs.find(name, "sampling.from_columns") for name in names]
+
+
+def _pinned(config: Config, manifest: Manifest) -> dict[str, str]:
+    """The commits that the run began with, for whatever is still named in the same way."""
+    now = config.settings()
+    return {
+        name: commit
+        for name, commit in manifest.commits.items()
+        if all(now.get(key) == manifest.settings.get(key) for key in LOCATIONS[name])
+    }

@@ -1,0 +1,89 @@
+"""Gives each worker its own GPU, or its own cores."""
+
+import itertools
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.config import Config
+from pipeline.errors import JobError
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["cpu", "cuda"]
+    cores: tuple[int, ...]
+    gpu: str = ""  # an entry of CUDA_VISIBLE_DEVICES: an index, a UUID or a MIG id, never parsed
+    local_name: str = "cpu"  # what torch calls it in the launcher's process
+
+    def __str__(self) -> str:
+        return f"cuda:{self.gpu}" if self.kind == "cuda" else "cpu"
+
+    def environment(self) -> dict[str, str]:
+        threads = os.environ.get("OMP_NUM_THREADS", "")
+        most = int(threads) if threads.isdecimal() and int(threads) else len(self.cores)
+        return {
+            VISIBLE: self.gpu,
+            "OMP_NUM_THREADS": str(min(most, len(self.cores))),
+            # Long enough to bridge two kernels. The default, 30 times this, is ruinous on a busy
+            # machine: a thread spins on the core that its partner is waiting for.
+            "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000"),
+        }
+
+
+def count_gpus() -> int:
+    """As CUDA sees them. This creates no context on any of them."""
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def assign_devices(config: Config) -> list[Device]:
+    if config.device == "cpu" and config.gpu_ids is not None:
+        raise JobError("gpu_ids does not apply to device=cpu. Remove one of them.")
+    gpus = [] if config.device == "cpu" else _visible_gpus()
+    if not gpus and config.device != "cuda" and config.gpu_ids is None:
+        return [Device("cpu", cores) for cores in _split(1 if config.dp == "auto" else config.dp)]
+
+    seen = f"{len(gpus)} are visible ({VISIBLE} is {os.environ.get(VISIBLE, 'not set')!r})"
+    positions = range(len(gpus)) if config.gpu_ids is None else config.gpu_ids
+    if len(set(positions)) < len(positions) or max(positions, default=-1) >= len(gpus):
+        raise JobError(f"gpu_ids={list(positions)} must be distinct positions of GPUs, and {seen}.")
+    count = max(1, len(positions)) if config.dp == "auto" else config.dp
+    if count > len(positions):
+        chosen = seen if config.gpu_ids is None else f"gpu_ids has {len(positions)}"
+        raise JobError(f"dp={count} needs {count} GPUs, but {chosen}. Lower dp, or set device=cpu.")
+    return [
+        Device("cuda", cores, gpus[at], "cuda:0" if _is_mig(gpus) else f"cuda:{at}")
+        for at, cores in zip(positions, _split(count), strict=False)
+    ]
+
+
+def _visible_gpus() -> list[str]:
+    named = os.environ.get(VISIBLE)
+    if named is None:
+        return [str(index) for index in range(count_gpus())]
+    entries = [entry.strip() for entry in named.split(",") if entry.strip()]
+    if entries in ([], ["-1"], ["NoDevFiles"]):  # the last is Slurm's word for none
+        return []
+    # A process sees one MIG instance, however many are named.
+    if (count := count_gpus()) < (1 if _is_mig(entries) else len(entries)):
+        raise JobError(
+            f"{VISIBLE}={named} names {len(entries)} GPUs, but CUDA sees {count}. Check the driver "
+            "(nvidia-smi) and that torch is a CUDA build, or set device=cpu."
+        )
+    return entries
+
+
+def _is_mig(entries: list[str]) -> bool:
+    return entries[0].startswith("MIG-")
+
+
+def _split(workers: int) -> list[tuple[int, ...]]:
+    """The cores that this process may use, which under Slurm are the allocation's."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    cores = sorted(allowed or range(os.cpu_count() or 1))
+    edges = [len(cores) * worker // workers for worker in range(workers + 1)]
+    return [tuple(cores[a : max(b, a + 1)]) for a, b in itertools.pairwise(edges)]

@@ -1,0 +1,86 @@
+"""What one invocation did: `summary.json`, and the same in a few lines."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import psutil
+
+from pipeline.launch.process import Worker
+from pipeline.store import Store
+
+TOTALS = ("prompt_tokens", "computed_prompt_tokens", "completion_tokens", "preemptions")
+PER_WORKER = ("rows", "completion_tokens", "weight_bytes", "peak_cache_bytes", "peak_memory_bytes")
+MANY_CUT_SHORT = 0.1
+
+
+class Timeline:
+    """When things happened, in seconds since this process began."""
+
+    def __init__(self) -> None:
+        self._origin = time.monotonic() - (time.time() - psutil.Process().create_time())
+        self._marks: dict[str, float] = {}
+
+    def mark(self, event: str, again: bool = False) -> None:
+        if again or event not in self._marks:
+            self._marks[event] = time.monotonic() - self._origin
+
+    def at(self, event: str) -> float:
+        return self._marks.get(event, 0.0)
+
+    def since(self, event: str) -> float:
+        return time.monotonic() - self._origin - self._marks[event] if event in self._marks else 0.0
+
+
+def failed_rows(store: Store) -> Counter[str]:
+    return sum((Counter(part.failed_rows) for part in store.parts.values()), Counter())
+
+
+def summarise(store: Store, workers: list[Worker], timeline: Timeline) -> dict[str, Any]:
+    tallies = [worker.tally for worker in workers]
+    numerics = [vars(worker.ready.numerics) for worker in workers if worker.ready]
+    numerics += [part.numerics for part in store.parts.values() if part.numerics]
+    return {
+        "complete": store.succeeded,
+        "rows_done": sum(map(store.manifest.size, store.parts)),
+        "rows_total": store.manifest.rows,
+        "failed_rows": failed_rows(store),
+        "kernels": numerics[0]["kernels"] if numerics else None,
+        "reproducible": all(n["reproducible"] and n == numerics[0] for n in numerics),
+        "dtype": store.manifest.dtype,
+        "chat": store.manifest.chat,
+        "load_seconds": timeline.at("loaded"),
+        "first_token_seconds": timeline.at("first token"),
+        "generate_seconds": max(0.0, timeline.at("last part") - timeline.at("first row")),
+        **{name: sum(getattr(tally, name) for tally in tallies) for name in TOTALS},
+        "finish_reasons": sum((tally.finish_reasons for tally in tallies), Counter()),
+        "workers": [
+            worker.describe() | {name: getattr(worker.tally, name) for name in PER_WORKER}
+            for worker in workers
+        ],
+    }
+
+
+def in_words(summary: dict[str, Any], output: str) -> str:
+    state = "Complete" if summary["complete"] else "Incomplete"
+    lines = [f"{state}: {summary['rows_done']:,} of {summary['rows_total']:,} rows in {output}"]
+    reasons, seconds = summary["finish_reasons"], summary["generate_seconds"]
+    if reasons and seconds:
+        lines += [
+            "{completion_tokens:,} tokens in {generate_seconds:.1f} s ({rate:,.0f} a second) on "
+            "{kernels} kernels, after {load_seconds:.1f} s of loading. "
+            "{computed_prompt_tokens:,} of {prompt_tokens:,} prompt tokens were computed.".format(
+                **summary, rate=summary["completion_tokens"] / seconds
+            ),
+            f"Finish reasons: {_counts(reasons)}.",
+        ]
+    if summary["failed_rows"]:
+        lines.append(f"Failed rows: {_counts(summary['failed_rows'])}. See the column error.")
+    if reasons["length"] > MANY_CUT_SHORT * reasons.total():
+        share = reasons["length"] / reasons.total()
+        lines.append(f"Warning: {share:.0%} of completions were cut off by sampling.max_tokens.")
+    return "\n".join(lines)
+
+
+def _counts(counter: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counter.most_common())

@@ -1,0 +1,80 @@
+"""Text files as a source. They declare no types, so the scan works them out."""
+
+import codecs
+import itertools
+import json
+import lzma
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import JobError, RowError
+from pipeline.sources.csv_files import read_csv
+from pipeline.sources.inference import settle, widen
+from pipeline.sources.json_files import read_json
+from pipeline.sources.source import Columns, Row, Rows, Source
+from pipeline.sources.text import Record, read_lines, suffix_of
+
+READERS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+    ".txt": read_lines,
+}
+MAX_COLUMNS = 10_000
+
+
+class RecordSource(Source):
+    def __init__(self, files: list[Path], encoding: str) -> None:
+        self.files = files
+        try:
+            name = codecs.lookup(encoding).name
+        except LookupError:
+            raise JobError(f"encoding={encoding} is not an encoding that Python knows.") from None
+        self._encoding = "utf-8-sig" if name == "utf-8" else name
+        self._shapes: dict[str, Any] = {}
+        self._stream, self._position = self._records(), 0
+
+    def scan(self, limit: int | None, wanted: Sequence[str]) -> Iterator[tuple[int, Row]]:
+        shapes, first_error = self._shapes, None
+        for size, parse in itertools.islice(self._records(), limit):
+            row = parse()
+            if isinstance(row, RowError):
+                first_error = first_error or row
+            else:
+                for name, value in row.items():
+                    shapes[name] = widen(shapes.get(name), value)
+                if len(shapes) > MAX_COLUMNS:
+                    raise JobError(f"The data has more than {MAX_COLUMNS:,} columns.")
+            yield size, row
+        if first_error and not shapes:
+            raise JobError(f"No row of the data can be read: {first_error.message}.")
+
+    def scanned_columns(self) -> Columns:
+        return settle(self._shapes)
+
+    def read(self, start: int, stop: int, columns: Columns, wanted: Sequence[str]) -> Rows:
+        if start < self._position:
+            self._stream, self._position = self._records(), 0
+        records = itertools.islice(self._stream, start - self._position, stop - self._position)
+        rows = [parse() for _, parse in records]
+        self._position = stop
+        arrays = []
+        for field in columns.schema:
+            cells = [None if isinstance(row, RowError) else row.get(field.name) for row in rows]
+            if field.name in columns.as_json:
+                cells = [None if c is None else json.dumps(c, ensure_ascii=False) for c in cells]
+            arrays.append(pa.array(cells, field.type))
+        return Rows(rows, pa.table(arrays, schema=columns.schema))
+
+    def _records(self) -> Iterator[Record]:
+        for path in self.files:
+            try:
+                yield from READERS[suffix_of(path)](path, self._encoding)
+            except UnicodeError as error:
+                raise JobError(
+                    f"{path} does not decode: {error}. Name its encoding, as in encoding=cp1252."
+                ) from None
+            except (OSError, EOFError, lzma.LZMAError) as error:
+                raise JobError(f"Cannot read {path}: {error}") from None

@@ -1,0 +1,60 @@
+"""What every input has in common: rows with stable indexes, under columns settled ahead."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.errors import JobError, RowError, suggest
+
+Row = dict[str, Any] | RowError
+
+
+@dataclass(frozen=True)
+class Columns:
+    schema: pa.Schema
+    as_json: frozenset[str] = frozenset()  # no one Arrow type fits these, so they are JSON text
+
+    def find(self, name: str, key: str) -> str:
+        """The column that a setting means, whatever its letter case."""
+        if found := match_column(name, self.schema.names):
+            return found
+        raise JobError(
+            f"{key} names the column {name!r}, which the data lacks."
+            f"{suggest(name, self.schema.names)} Its columns are {self.schema.names}."
+        )
+
+
+@dataclass(frozen=True)
+class Rows:
+    values: list[Row]  # for prompts and settings
+    table: pa.Table  # for storing
+
+
+def match_column(name: str, names: Sequence[str]) -> str | None:
+    if name in names:
+        return name
+    alike = [other for other in names if other.strip().casefold() == name.strip().casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+class Source(ABC):
+    """Read as a stream: once to scan it, then forwards, unit by unit."""
+
+    files: Sequence[Path] = ()  # the content of these identifies a local source
+    commit: str | None = None  # and this a Hub dataset
+
+    @abstractmethod
+    def scan(self, limit: int | None, wanted: Sequence[str]) -> Iterator[tuple[int, Row]]:
+        """Each row's size in bytes, with at least its `wanted` values."""
+
+    @abstractmethod
+    def scanned_columns(self) -> Columns:
+        """Valid once `scan` is exhausted."""
+
+    @abstractmethod
+    def read(self, start: int, stop: int, columns: Columns, wanted: Sequence[str]) -> Rows:
+        """May return fewer rows if the input has shrunk. Going backwards starts the stream anew."""

@@ -1,0 +1,98 @@
+"""Keeps launches that share a run from computing the same unit.
+
+Claims only save compute: if two launches do compute a unit, the first part to appear wins.
+"""
+
+import itertools
+import json
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from pipeline.store.disk import Disk
+
+STALL_SECONDS = 120
+
+
+class Claims:
+    def __init__(
+        self, disk: Disk, home: str, workers: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._disk = disk
+        self._home = home
+        self._clock = clock
+        self._owner = secrets.token_hex(8)
+        process = {"pid": os.getpid(), "started": psutil.Process().create_time()}
+        self._card = {"machine": _machine(), **process, "workers": workers, "progress": -1}
+        self._held: dict[int, int] = {}  # unit -> the number of our claim
+        self._seen: dict[str, tuple[int, float]] = {}  # owner -> its progress, and since when
+        disk.make_folder(f"{home}/claims")
+        disk.make_folder(f"{home}/owners")
+        self.beat(0)
+
+    def beat(self, progress: int) -> None:
+        """`progress` moves only when an engine does, so a hung launch loses its claims."""
+        if progress != self._card["progress"]:
+            self._card["progress"] = progress
+            name, card = f"{self._home}/owners/{self._owner}", json.dumps(self._card).encode()
+            self._disk.publish(name, card, self._home, replace=True, durable=False)
+
+    def take(self, unit: int) -> bool:
+        """A dead owner's claim is outbid by the next number, which only one launch can create."""
+        for number in itertools.count():
+            name = self._name(unit, number)
+            owner = self._disk.read(name)
+            if owner is None:
+                if self._disk.publish(name, self._owner.encode(), self._home, durable=False):
+                    self._held[unit] = number
+                break
+            if not self._disk.exists(self._name(unit, number + 1)) and self._alive(owner.decode()):
+                break
+        return unit in self._held
+
+    def release(self, unit: int) -> None:
+        for number in range(self._held.pop(unit, -1) + 1):
+            self._disk.remove(self._name(unit, number))
+
+    def workers(self) -> int:
+        """Of all live launches, this one and those still loading included."""
+        others = set(self._disk.names(f"{self._home}/owners")) - {self._owner}
+        cards = [self._card, *filter(None, map(self._alive, others))]
+        return sum(card["workers"] for card in cards)
+
+    def leave(self) -> None:
+        self._disk.remove(f"{self._home}/owners/{self._owner}")
+
+    def _name(self, unit: int, number: int) -> str:
+        return f"{self._home}/claims/{unit}.{number}"
+
+    def _alive(self, owner: str) -> dict[str, Any] | None:
+        """The owner's card, unless it has left, died or stalled."""
+        try:
+            card = json.loads(self._disk.read(f"{self._home}/owners/{owner}") or b"")
+        except (ValueError, OSError):  # claims are not synced, so power loss can leave anything
+            return None
+        if card["machine"] == self._card["machine"] and not _running(card["pid"], card["started"]):
+            return None
+        # On our own clock: no two nodes' clocks are ever compared.
+        if owner not in self._seen or self._seen[owner][0] != card["progress"]:
+            self._seen[owner] = card["progress"], self._clock()
+        return card if self._clock() - self._seen[owner][1] < STALL_SECONDS else None
+
+
+def _machine() -> str:
+    """Where a pid has its meaning. Containers can share a host name and not their pids."""
+    return f"{socket.gethostname()} {os.path.basename(os.path.realpath('/proc/self/ns/pid'))}"
+
+
+def _running(pid: int, started: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE and abs(process.create_time() - started) < 2
+    except psutil.Error:
+        return False

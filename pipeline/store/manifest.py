@@ -1,0 +1,84 @@
+"""What a run is: settled by one scan, written once, and obeyed by every later launch."""
+
+import base64
+import json
+import math
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import pyarrow as pa
+from pydantic import BaseModel, PlainSerializer, PlainValidator, ValidationError
+
+from pipeline.errors import JobError
+
+FORMAT = 1
+UNIT_BYTES = 1 << 28
+
+
+def _decode_schema(value: pa.Schema | str) -> pa.Schema:
+    if isinstance(value, pa.Schema):
+        return value
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(value)))
+
+
+Schema = Annotated[
+    Any,
+    PlainValidator(_decode_schema),
+    PlainSerializer(lambda schema: base64.b64encode(schema.serialize()).decode()),
+]
+
+
+class Manifest(BaseModel, frozen=True):
+    format_version: int = FORMAT
+    run_id: str
+    config: dict[str, Any]  # every key, as the first launch had it
+    settings: dict[str, Any]  # those that change results and differ from their defaults
+    fingerprints: dict[str, str | None]  # of model, tokenizer, data and template
+    commits: dict[str, str]  # of those that are on the Hub
+    files: dict[str, list[Any]]  # local path -> size, mtime, hash
+    versions: dict[str, str]
+    dtype: str
+    chat: bool
+    input_schema: Schema
+    json_columns: list[str]
+    output_schema: Schema
+    carried: dict[str, str]
+    cuts: list[int]  # unit i is the input rows from cuts[i] up to cuts[i + 1]
+
+    @classmethod
+    def parse(cls, data: bytes, place: str) -> "Manifest":
+        try:
+            version = json.loads(data)["format_version"]
+            if version > FORMAT:
+                raise JobError(f"{place} has format {version}; this is {FORMAT}. Upgrade arriero.")
+            return cls.model_validate_json(data)
+        except (ValueError, KeyError, TypeError, OSError) as error:
+            reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else error
+            raise JobError(
+                f"{place} is damaged ({reason}). Nothing was changed. Restore it from a copy, or "
+                "choose another output."
+            ) from None
+
+    @property
+    def rows(self) -> int:
+        return self.cuts[-1]
+
+    @property
+    def units(self) -> range:
+        return range(len(self.cuts) - 1)
+
+    def size(self, unit: int) -> int:
+        return self.cuts[unit + 1] - self.cuts[unit]
+
+
+def cut_units(sizes: Iterable[int], unit_rows: int | None) -> list[int]:
+    """Cuts rows of these sizes into units, with no regard to `dp`."""
+    cuts, rows, filled = {0}, 0, 0
+    for size in sizes:
+        if filled + size > UNIT_BYTES:
+            cuts.add(rows)
+            filled = 0
+        rows, filled = rows + 1, filled + size
+    # A small job spreads over 32 workers, and 10^8 rows make about 10^4 files.
+    step = unit_rows or max(1, min(math.isqrt(rows), rows // 32))
+    return [*sorted(cuts.union(range(0, rows, step))), rows]

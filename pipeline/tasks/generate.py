@@ -1,0 +1,182 @@
+"""`task=generate`: a row becomes a request, and each of its samples a record."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from engine import Output, Request, SamplingParams
+from pipeline.config import Config, Sampling, describe
+from pipeline.errors import RowError
+from pipeline.model import Model
+from pipeline.prompts import PromptEncoder, PromptPlan
+from pipeline.sources import Row, match_column
+from pipeline.tasks.text import Detokenizer, StopStrings
+
+Record = dict[str, Any]
+
+SAMPLING = TypeAdapter(Sampling)
+PLAIN = SamplingParams()
+NOT_FINITE = RowError(
+    "non_finite_logits", "the logits are NaN or infinite; after float16, try bfloat16 or float32"
+)
+
+
+def row_sampling(job: Sampling, row: Row) -> tuple[Sampling, set[str]]:
+    """The job's settings with this row's own, and the names of those. Empty cells set nothing."""
+    if not job.from_columns or isinstance(row, RowError):
+        return job, set()
+    cells = {name: row.get(match_column(name, list(row)) or "") for name in job.from_columns}
+    own = {name: value for name, value in cells.items() if value not in (None, "")}
+    for name, value in own.items():
+        if isinstance(value, bool) and name != "ignore_eos":
+            raise RowError("bad_params", f"sampling.{name} cannot be {value}")
+    if isinstance(own.get("stop"), str):
+        own["stop"] = [own["stop"]]
+    try:
+        return SAMPLING.validate_python(vars(job) | own | {"from_columns": ()}), set(own)
+    except ValidationError as error:
+        raise RowError("bad_params", describe(error, "sampling.")) from None
+
+
+def worst_case(job: Sampling, row: Row, size: int, max_model_len: int) -> int:
+    """About the most bytes that a row of this size can take in the output."""
+    try:
+        sampling = row_sampling(job, row)[0]
+    except RowError:
+        sampling = job
+    per_token = 16 if sampling.logprobs is None else 24 + 24 * sampling.logprobs
+    tokens = min(sampling.max_tokens or max_model_len, max_model_len)
+    return sampling.n * (size + tokens * per_token)
+
+
+@dataclass
+class Sample:
+    """One completion, as far as it has come."""
+
+    request: Request
+    record: Record
+    stops: StopStrings | None
+    outputs: list[Output] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+
+
+class Generate:
+    def __init__(self, config: Config, model: Model, plan: PromptPlan, tokenizer: Any) -> None:
+        self._config = config
+        self._model = model
+        self._encoder = PromptEncoder(config.prompt, plan, tokenizer, model.vocab_size)
+        self._detokenizer = Detokenizer(tokenizer)
+
+    def start(self, index: int, row: Row) -> tuple[list[Sample], list[Record]]:
+        """The samples to generate, which share one request, or else the row's error records."""
+        sampling = self._config.sampling
+        try:
+            if isinstance(row, RowError):
+                raise row
+            sampling, own = row_sampling(sampling, row)
+            prompt, truncated = self._encoder.encode(row, self._prompt_limit(sampling))
+            seed = (sampling.seed,) if "seed" in own else (sampling.seed, index)
+            request = Request(index, prompt, self._params(sampling, len(prompt)), seed)
+        except RowError as error:
+            record = {"row_index": index, "prompt_tokens": error.prompt_tokens} | _failed(error)
+            record["truncated_tokens"] = 0
+            return [], [record | {"sample_index": sample} for sample in range(sampling.n)]
+
+        strings = sampling.stop
+        stops = StopStrings(strings, sampling.min_tokens, self._detokenizer) if strings else None
+        record = {"row_index": index, "prompt_tokens": len(prompt), "truncated_tokens": truncated}
+        return [
+            Sample(request, record | {"sample_index": sample, "request_hash": digest}, stops)
+            for sample, digest in enumerate(self._hashes(request, strings))
+        ], []
+
+    def advance(self, sample: Sample, output: Output) -> Record | None:
+        """Takes the next token, and returns the record if that ends the sample."""
+        if output.finish == "error":
+            return sample.record | _failed(NOT_FINITE)
+        sample.outputs.append(output)
+        sample.tokens.append(output.token)
+        tokens, stops = sample.tokens, sample.stops
+        stop = stops.find(tokens) if stops and (output.finish or stops.may_end(tokens)) else None
+        if stop:
+            return self._record(sample, stop.tokens, stop.text, stop.string)
+        if output.finish == "stop":
+            text, token = self._detokenizer.text(tokens[:-1]), self._detokenizer.token(tokens[-1])
+            return self._record(sample, len(tokens), text, token)
+        if output.finish == "length":
+            return self._record(sample, len(tokens), self._detokenizer.text(tokens), None)
+        return None
+
+    def _record(self, sample: Sample, count: int, text: str, stop: str | None) -> Record:
+        outputs, wanted = sample.outputs[:count], sample.request.params.logprobs
+        logprobs, name = [output.logprob for output in outputs], self._detokenizer.token
+        record = sample.record | {
+            "completion": text,
+            "token_ids": sample.tokens[:count],
+            "finish_reason": "length" if stop is None else "stop",
+            "stop_reason": stop,
+            "completion_tokens": count,
+            "logprob": math.fsum(logprobs),
+        }
+        if wanted is not None:
+            record["token_logprobs"] = logprobs
+        if wanted:
+            record["top_logprobs"] = [
+                [(token, name(token), logprob) for token, logprob in output.top_logprobs or ()]
+                for output in outputs
+            ]
+        return record
+
+    def _prompt_limit(self, sampling: Sampling) -> int:
+        settings, context = self._config.prompt, self._model.max_model_len
+        if settings.max_tokens or settings.truncate == "error":
+            return min(settings.max_tokens or context, context - 1)
+        # A prompt cut to fill the context would leave no room for its answer.
+        return context - min(sampling.max_tokens or context, context // 2)
+
+    def _params(self, sampling: Sampling, prompt_length: int) -> SamplingParams:
+        """The settings that take effect, in one spelling."""
+        model = self._model
+        if max(sampling.stop_token_ids, default=0) >= model.vocab_size:
+            raise RowError("bad_params", f"stop_token_ids must be below {model.vocab_size}")
+        room = model.max_model_len - prompt_length
+        max_tokens = min(sampling.max_tokens or room, room)
+        stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else model.eos_token_ids)}
+        filters = ("top_p", "top_k", "min_p") if sampling.temperature == 0 else ()
+        try:
+            return sampling.params(
+                max_tokens=max_tokens,
+                min_tokens=min(sampling.min_tokens, max_tokens),
+                stop_token_ids=tuple(sorted(stop_ids)),
+                **{name: getattr(PLAIN, name) for name in filters},
+            )
+        except ValueError as error:
+            raise RowError("bad_params", f"sampling.{error}") from None
+
+    def _hashes(self, request: Request, stops: tuple[str, ...]) -> list[str]:
+        """Defaults are left out, so that adding a setting in a later release changes no hash."""
+        params = request.params
+        settings = {k: v for k, v in vars(params).items() if k != "n" and v != getattr(PLAIN, k)}
+        what = [self._model.fingerprint, self._model.dtype, self._config.task.name, request.prompt]
+        text = json.dumps([*what, settings, sorted(set(stops))], sort_keys=True)
+        common, hashes = hashlib.sha256(text.encode()), []
+        for sample in range(params.n):
+            digest = common.copy()
+            if params.temperature:
+                digest.update(json.dumps([*request.seed, sample]).encode())
+            hashes.append(digest.hexdigest()[:32])
+        return hashes
+
+
+def _failed(error: RowError) -> Record:
+    return {
+        "finish_reason": "error",
+        "token_ids": [],
+        "completion_tokens": 0,
+        "error_code": error.code,
+        "error": error.message.encode(errors="backslashreplace").decode(),
+    }

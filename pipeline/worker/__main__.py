@@ -1,0 +1,32 @@
+"""`python -m pipeline.worker DESCRIPTOR [CORE…]`, as the launcher starts it."""
+
+import os
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+
+
+def _die_with_launcher() -> None:
+    os.read(0, 1)  # nothing is ever written: the pipe closes when the launcher ends, even by KILL
+    os._exit(1)
+
+
+def main() -> None:
+    descriptor, *cores = map(int, sys.argv[1:])
+    if cores and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)  # before any thread exists, so that all inherit it
+    # A terminal or a scheduler signals every process. The launcher alone decides what follows.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_die_with_launcher, daemon=True).start()
+
+    from transformers import AutoTokenizer  # noqa: F401 - slow, so done while the launcher scans
+
+    from pipeline.worker.replica import serve
+
+    serve(Connection(descriptor))
+
+
+if __name__ == "__main__":
+    main()

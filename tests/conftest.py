@@ -1,0 +1,43 @@
+import itertools
+import json
+
+import pytest
+
+from engine import Engine
+from pipeline import overrides
+from pipeline.launch import launch
+from tests.doubles import ForkedWorker
+from tests.tiny import save_tiny
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def jsonl(tmp_path):
+    """Writes rows to a file. A string stands for a row with that prompt."""
+
+    def write(rows, name="rows.jsonl"):
+        rows = [{"prompt": row} if isinstance(row, str) else row for row in rows]
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def run(tiny, tmp_path, monkeypatch):
+    """Runs a job as the command would, and returns its output folder."""
+    monkeypatch.setattr("pipeline.launch.Worker", ForkedWorker)
+    numbers = itertools.count()
+
+    def run(*arguments, engine=Engine.load, **keys):
+        keys = {"model": tiny, "output": tmp_path / f"out{next(numbers)}", "device": "cpu"} | keys
+        first = [f"{key}={value}" for key, value in keys.items()]
+        config = overrides.parse([*first, "sampling.max_tokens=8", *arguments])
+        launch(config, engine)
+        return config.output_folder()
+
+    return run

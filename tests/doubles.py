@@ -1,0 +1,145 @@
+"""Second implementations of the seams: executors with no tensors, and quickly started workers."""
+
+import math
+import multiprocessing
+import os
+import time
+from dataclasses import dataclass
+
+from engine import Engine, Numerics
+from engine.config import Limits
+from engine.step import Sampled
+from pipeline.launch.process import Worker
+from pipeline.worker.replica import serve
+
+NUMERICS = Numerics("float32", "scripted", "1", "none", True)
+
+
+def limits(**changes):
+    defaults = {
+        "block_size": 4,
+        "num_blocks": 4096,
+        "max_idle_blocks": 4096,
+        "max_num_batched_tokens": 512,
+        "max_num_seqs": 16,
+        "max_model_len": 256,
+        "vocab_size": 1 << 20,
+        "steps_in_flight": 2,
+        "prefix_cache": True,
+    }
+    return Limits(**defaults | changes)
+
+
+def next_token(history, stream, vocab_size):
+    """The whole model of the paging tests."""
+    return hash((*history, stream)) % 1009 % vocab_size
+
+
+class PagedExecutor:
+    """Derives each token from the cache slots that a real model would read."""
+
+    numerics = NUMERICS
+
+    def __init__(self, limits):
+        self.limits = limits
+        self.slots = {}
+        self.last_tokens = {}
+
+    def submit(self, step):
+        size, limits = self.limits.block_size, self.limits
+        assert 0 < len(step.tokens) == sum(step.counts) <= limits.max_num_batched_tokens
+        assert len(step.counts) <= limits.max_num_seqs
+        tokens = iter([self.last_tokens[~t] if t < 0 else t for t in step.tokens])
+        written = set()
+        for start, count, table in zip(step.starts, step.counts, step.block_tables, strict=True):
+            assert all(0 <= block < limits.num_blocks for block in table)
+            for position in range(start, start + count):
+                slot = table[position // size], position % size
+                assert slot not in written
+                written.add(slot)
+                # Like real KV, an entry depends on all that precedes it.
+                before = self.read(table, position)
+                self.slots[slot] = next(tokens), hash(tuple(before))
+        sampled = []
+        for draw in step.draws:
+            end = step.starts[draw.chunk] + step.counts[draw.chunk]
+            history = self.read(step.block_tables[draw.chunk], end)
+            assert draw.position == end - len(draw.request.prompt)
+            assert not draw.request.params.penalised or list(draw.tokens) == history
+            sampled.append(next_token(history, draw.stream, limits.vocab_size))
+            self.last_tokens[draw.seat] = sampled[-1]
+        return lambda: Sampled(sampled, [-1.0] * len(sampled), [None] * len(sampled))
+
+    def read(self, table, end):
+        size, history = self.limits.block_size, []
+        for position in range(end):
+            token, context = self.slots[table[position // size], position % size]
+            assert context == hash(tuple(history))
+            history.append(token)
+        return history
+
+
+@dataclass
+class Script:
+    """Loads an engine that emits `tokens` over and over, or else echoes each prompt."""
+
+    tokens: tuple = ()
+    not_finite_rows: tuple = ()
+    seconds_per_step: float = 0.0
+    num_blocks: int = 4096
+
+    numerics = NUMERICS
+
+    def __call__(self, config):
+        self.limits = limits(max_model_len=config.max_model_len, num_blocks=self.num_blocks)
+        return Engine(self)
+
+    def submit(self, step):
+        time.sleep(self.seconds_per_step)
+        scripts = [self.tokens or draw.request.prompt for draw in step.draws]
+        tokens = [s[draw.position % len(s)] for s, draw in zip(scripts, step.draws, strict=True)]
+        logprobs = [math.nan if d.request.id in self.not_finite_rows else -0.5 for d in step.draws]
+        return lambda: Sampled(tokens, logprobs, [None] * len(tokens))
+
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.doubles", "tests.preload"])
+
+
+def _serve(connection, threads):
+    import torch
+
+    torch.set_num_threads(threads)
+    serve(connection)
+
+
+class Fork(FORKS.Process):
+    """As much of Popen as a Worker uses."""
+
+    def wait(self):
+        self.join()
+        return self.exitcode
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.join()
+
+
+class ForkedWorker(Worker):
+    """A real worker, forked from a process that has its libraries loaded: seconds quicker."""
+
+    def _spawn(self, connection):
+        process = Fork(target=_serve, args=(connection, len(self.device.cores)))
+        process.start()
+        return process
+
+
+def report_environment(config):
+    """Stands in for an engine's loader, to show what a worker was given."""
+    cores = sorted(os.sched_getaffinity(0))
+    seen = [os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OMP_NUM_THREADS"], cores]
+    with open(os.environ["REPORT_TO"], "a") as file:
+        print(config.device, *seen, file=file)
+    return Script(seconds_per_step=0.2)(config)

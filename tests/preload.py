@@ -1,0 +1,5 @@
+"""What the fork server imports once for all workers."""
+
+from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast  # noqa: F401
+
+import engine.execution.runner  # noqa: F401

@@ -1,0 +1,93 @@
+"""The command, in processes of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pyarrow.parquet as pq
+import pytest
+
+import pipeline
+from tests.test_job import summary
+from tests.tiny import SMOL, largest_error, load_reference
+
+COMMAND = [sys.executable, "-m", "pipeline.run", "device=cpu"]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_killed_again_and_again_a_run_ends_with_the_same_bits(run, tiny, jsonl, tmp_path):
+    output, data = tmp_path / "killed", jsonl([f"row {i % 50}" for i in range(240)])
+    job = [f"model={tiny}", f"data={data}", "sampling.temperature=1", "sampling.n=2"]
+    job += ["sampling.max_tokens=40"]
+    slowly = [f"output={output}", "engine.max_num_seqs=1"]
+    kills = [
+        (2, "launcher", signal.SIGKILL, -9, ""),
+        (1, "worker", signal.SIGKILL, 1, "Worker 0 (cpu on"),
+        (2, "everyone", signal.SIGTERM, 75, "Stopped by SIGTERM"),
+    ]
+    for dp, victim, number, status, message in kills:
+        before = {path: path.stat().st_ino for path in output.glob("*.parquet")}
+        with subprocess.Popen([*COMMAND, *job, *slowly, f"dp={dp}"], stderr=subprocess.PIPE) as p:
+            wait_until(lambda old=before: len(list(output.glob("*.parquet"))) > len(old))
+            workers = psutil.Process(p.pid).children()
+            targets = {"launcher": [p], "worker": workers, "everyone": [p, *workers]}
+            for process in targets[victim]:
+                os.kill(process.pid, number)
+            printed = p.communicate()[1].decode()
+        wait_until(lambda dead=workers: all(map(gone, dead)))
+        assert (p.returncode, len(workers)) == (status, dp)
+        assert message in printed and "Traceback" not in printed
+        assert not (output / "_SUCCESS").exists()
+        assert all(path.stat().st_ino == inode for path, inode in before.items())
+
+    with pytest.warns(UserWarning, match="incomplete"):
+        kept = pipeline.load(output).completion_tokens.sum()
+    assert pq.read_table(run(*job, output=output, dp=3)) == pq.read_table(run(*job))
+    assert (
+        summary(output)["completion_tokens"] == pipeline.load(output).completion_tokens.sum() - kept
+    )
+
+
+def test_smollm2_matches_transformers_beside_a_users_own_pipeline(tmp_path):
+    from transformers import AutoTokenizer
+
+    (tmp_path / "pipeline.py").write_text("raise SystemExit('not ours')")
+    command = [Path(sys.executable).with_name("arriero"), "run", f"model={SMOL}", "device=cpu"]
+    command += ["limit=6", "dp=2", "sampling.max_tokens=32", "sampling.logprobs=0"]
+    subprocess.run([*command, "engine.max_num_batched_tokens=29"], cwd=tmp_path, check=True)
+    (output,) = (tmp_path / "outputs").iterdir()
+    assert summary(output)["kernels"] == "cpu"
+    rows, reference = pipeline.load(output), load_reference(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    assert rows.completion[0] == "The capital of Portugal is Lisbon."
+    for row in rows.itertuples():
+        chat = [{"role": "user", "content": row.prompt}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+        assert row.prompt_tokens == len(prompt)
+        assert (
+            largest_error(reference, prompt, row.token_ids.tolist(), row.token_logprobs.tolist())
+            < 1e-3
+        )
+
+
+def test_an_expected_failure_is_one_line():
+    done = subprocess.run([*COMMAND, "model=m", "seed=1"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "Error: Unknown key seed. Did you mean sampling.seed?\n"

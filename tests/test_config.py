@@ -1,0 +1,112 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from pipeline.config import DEFAULTS, flatten
+from pipeline.errors import JobError
+from pipeline.overrides import parse
+from pipeline.tasks.columns import INDEXES, RESULTS
+
+
+def value_of(argument):
+    value = parse(["model=m", argument])
+    for name in argument.partition("=")[0].lstrip("+").split(".")[:2]:
+        value = getattr(value, name)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("model=Org/name", "Org/name"),
+        ("revision=1234e56", "1234e56"),
+        ("split=007", "007"),
+        ("data=step=9/a,b.jsonl", "step=9/a,b.jsonl"),
+        ("data='step=9/a,b.jsonl'", "step=9/a,b.jsonl"),
+        ("output=runs/${model}", "runs/m"),
+        ("prompt.template=Q: {{ q }}, 中文\\nA:", "Q: {{ q }}, 中文\nA:"),
+        ('prompt.template="{{ q }}" or "{{ r }}"', '"{{ q }}" or "{{ r }}"'),
+        ("prompt.system=${x} \\${y} \\boxed \\\\neq", "${x} \\${y} \\boxed \\neq"),
+        ("prompt.system=null", None),
+        ("sampling.stop=</think>", ("</think>",)),
+        ("sampling.stop=['\\n\\n','${x}',END]", ("\n\n", "${x}", "END")),
+        ('sampling.stop=["\n"]', ("\n",)),
+        ("keep_columns=[]", ()),
+        ("sampling.max_tokens=null", None),
+        ("+dp=2", 2),
+        ("prompt.chat_template_kwargs.thinking=false", {"thinking": False}),
+        ("prompt.chat_template_kwargs={thinking:true}", {"thinking": True}),
+    ],
+)
+def test_values_arrive_as_meant(argument, expected):
+    assert value_of(argument) == expected
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("seed=1", "Did you mean sampling.seed?"),
+        ("max_new_tokens=1", "Did you mean sampling.max_tokens?"),
+        ("sampling.temprature=1", "Did you mean sampling.temperature?"),
+        ("tensor_parallel_size=2", "(tp)"),
+        ("+typo=4", "Unknown key typo"),
+        ("sampling={topp:1}", "Did you mean sampling.top_p?"),
+        ("dp=0", "dp must be greater than or equal to 1 or 'auto', not 0"),
+        ("dp=1,2", "several values"),
+        ("dtype=int8", "dtype must be 'auto', 'float32'"),
+        ("sampling.n=2", "sampling.n=2 at temperature 0"),
+        ("sampling.temperature=nan", "sampling.temperature must be"),
+        ("sampling.temperature=-1", "sampling.temperature must be"),
+        ("sampling.temperature=hot", "sampling.temperature must be a valid number"),
+        ("sampling.top_p=0", "sampling.top_p must be"),
+        ("sampling.min_tokens=999", "sampling.min_tokens must be"),
+        ("sampling.stop=['']", "sampling.stop has an empty string"),
+        ("sampling.stop=[007]", "quote its items"),
+        ("sampling.stop=[</think>]", "Put quotes around"),
+        ("sampling.from_columns=[temp]", "sampling.from_columns has temp"),
+        ("engine.memory_fraction=2", "engine.memory_fraction must be"),
+        ("prompt.truncate_column=a", "needs prompt.truncate"),
+        ("experiment=absent", "absent"),
+        ("model=", "Name a model"),
+        ("hello", "not KEY=VALUE"),
+    ],
+)
+def test_a_bad_setting_is_named(argument, message):
+    with pytest.raises(JobError, match=re.escape(message)):
+        parse(["model=m", argument])
+
+
+def test_a_rule_waits_for_the_row_that_supplies_half_of_it():
+    assert parse(["model=m", "sampling.n=2", "sampling.from_columns=[temperature]"]).sampling.n == 2
+
+
+def test_experiments_are_overlays_and_arguments_win(tmp_path):
+    assert parse(["model=m", "experiment=samples"]).sampling.n == 4
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("# @package _global_\nmodel: m\nlimit: 3\ndp: 4")
+    config = parse(["experiment=mine", "dp=2"], str(tmp_path))
+    assert (config.model, config.limit, config.dp) == ("m", 3, 2)
+
+
+def test_the_default_output_follows_results_and_not_layout():
+    def folder(*arguments):
+        return parse(["model=Org/Name", "data=a/rows.jsonl.gz", *arguments]).output_folder()
+
+    assert re.fullmatch(r"Name-rows-[0-9a-f]{10}", folder().name)
+    assert folder().parent == Path("outputs").absolute()
+    same = ["dp=2", "engine.prefix_cache=false", "checkpoint.unit_rows=5", "sampling.seed=0"]
+    assert folder(*same) == folder()
+    others = ["sampling.seed=1", "limit=3", "dtype=float16", "prompt.system=Be brief"]
+    assert len({folder(), *map(folder, others)}) == 5
+    with pytest.raises(JobError, match="URL"):
+        folder("output=s3://bucket/run")
+
+
+def test_the_reference_lists_every_key_and_column():
+    text = (Path(__file__).parent.parent / "docs/reference.md").read_text()
+    first_cells = re.findall(r"^\| (.*?) \|", text, re.MULTILINE)
+    listed = set(re.findall(r"`([\w.]+)`", " ".join(first_cells)))
+    keys = {key.removesuffix(".name") for key in flatten(DEFAULTS)}
+    assert {*keys, *INDEXES, *RESULTS} <= listed
+    assert {key for key in listed if "." in key} <= keys

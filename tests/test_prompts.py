@@ -1,0 +1,172 @@
+import json
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.config import Prompt
+from pipeline.errors import JobError, RowError
+from pipeline.prompts import PromptEncoder, plan_prompts, read_template
+from pipeline.sources.inference import settle, widen
+from tests.test_sources import read
+from tests.tiny import BOS, VOCAB_SIZE, byte_tokenizer
+
+TOKENIZER, NO_CHAT = byte_tokenizer(), byte_tokenizer(chat_template=None, add_bos=False)
+HI = [{"role": "user", "content": "hi"}]
+
+
+def encode(row, limit=100, tokenizer=TOKENIZER, like=None, **settings):
+    """The prompt as text, and the tokens cut. The columns are those of `like`, or of the row."""
+    columns = settle({name: widen(None, value) for name, value in (like or row).items()})
+    settings = Prompt(**settings)
+    plan = plan_prompts(settings, read_template(settings), columns, tokenizer)
+    ids, cut = PromptEncoder(settings, plan, tokenizer, VOCAB_SIZE).encode(row, limit)
+    return tokenizer.decode(ids), cut
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"messages": HI}, {}, "<s><user>hi<end><bot>"),
+        ({"Messages": json.dumps(HI)}, {}, "<s><user>hi<end><bot>"),
+        ({"PROMPT": "hi", "other": "x"}, {}, "<s><user>hi<end><bot>"),
+        ({"question": "hi", "n": 3}, {"chat": False}, "<s>hi"),
+        ({"a": "hi", "b": "x"}, {"tokenizer": NO_CHAT, "column": "A"}, "hi"),
+        ({"prompt": "<s>hi"}, {"chat": False, "add_special_tokens": False}, "<s>hi"),
+        ({"ids": [5, 6]}, {}, "<think></think>"),
+        ({"prompt": "hi"}, {"system": "S"}, "<s><user>S<end><user>hi<end><bot>"),
+        ({"prompt": "hi"}, {"chat_template": "({{ messages[0].content }})"}, "(hi)"),
+        (
+            {"prompt": "hi"},
+            {"chat_template_kwargs": {"thinking": 1}},
+            "<s><user>hi<end><bot><think>",
+        ),
+    ],
+)
+def test_special_tokens_are_added_once(row, settings, expected, caplog):
+    assert encode(row, **settings) == (expected, 0)
+    assert not caplog.text
+
+
+def test_a_doubled_bos_is_reported(caplog):
+    assert encode({"prompt": "<s>hi"}, chat=False)[0] == "<s><s>hi"
+    assert "prompt.add_special_tokens=false" in caplog.text
+
+
+def test_chats_render_alike_from_every_format(tmp_path, jsonl):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    chats = [HI, [*HI, call, *HI], [*HI, {"role": "assistant", "content": "yo"}, *HI]]
+    rows = [{"messages": chat} for chat in chats]
+    table = pa.Table.from_pylist(rows)
+    pq.write_table(table, tmp_path / "a.parquet")
+    datasets.Dataset(table).save_to_disk(tmp_path / "saved")
+    expected = [
+        "<s><user>hi<end><bot>",
+        "<s><user>hi<end><bot>[f]<end><user>hi<end><bot>",
+        "<s><user>hi<end><bot>yo<end><user>hi<end><bot>",
+    ]
+    for path in (jsonl(rows), tmp_path / "a.parquet", tmp_path / "saved"):
+        assert [encode(row)[0] for row in read(path).values] == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ q }}|{{ n + 1 }}\n", "{{ 7*7 }} ${oc.env:HOME}|3\n"),
+        ("{{ row['two words'] }}{{ N }}", "w2"),
+        ("{% if hint %}{{ hint }}{% endif %}{{ hint is none }}{{ hint | default('-') }}", "True-"),
+    ],
+)
+def test_templates(template, expected):
+    row = {"q": "{{ 7*7 }} ${oc.env:HOME}", "n": 2, "two words": "w", "hint": None}
+    assert encode(row, tokenizer=NO_CHAT, template=template)[0] == expected
+
+
+def test_a_template_file_is_verbatim_but_for_its_last_newline(tmp_path):
+    (path := tmp_path / "t.j2").write_text("\\neq {{ q }}\n")
+    assert encode({"q": "x"}, tokenizer=NO_CHAT, template_file=str(path))[0] == "\\neq x"
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "message"),
+    [
+        ({"a": "x", "b": "y"}, {}, r"ambiguous.*\['a', 'b'\]"),
+        ({"prompt": "x", "messages": HI}, {}, "ambiguous"),
+        ({"question": "x"}, {"column": "qestion"}, "Did you mean question"),
+        ({"question": "x"}, {"template": "{{ qestion }}"}, "Did you mean question"),
+        ({"question": "x"}, {"template": "{question}"}, "uses no column"),
+        ({"question": "x"}, {"template": "{{ question"}, "prompt.template, line 1"),
+        ({"question": "x"}, {"template_file": "absent.j2"}, "prompt.template_file"),
+        ({"messages": HI}, {"tokenizer": NO_CHAT}, "tokenizer has none"),
+        ({"prompt": "x"}, {"tokenizer": NO_CHAT, "system": "S"}, "prompt.system needs"),
+        ({"messages": HI}, {"chat": False}, "prompt.chat=false"),
+        ({"messages": HI}, {"chat_template": "{% if"}, "chat template fails"),
+    ],
+)
+def test_a_job_that_cannot_make_prompts_fails_at_the_start(row, settings, message):
+    with pytest.raises(JobError, match=message):
+        encode(row, **settings)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("", None, 123, [], [-1], [VOCAB_SIZE], [2**70], [True], ["a"], {"a": 1}),
+        [*HI, {"role": "assistant", "content": "the answer"}],
+        [{"role": "user", "content": None}],
+        [{"role": "user", "content": [{"type": "image"}]}],
+    ],
+    ids=str,
+)
+def test_degenerate_prompts_are_bad_rows(value):
+    with pytest.raises(RowError) as caught:
+        encode({"prompt": value}, like={"prompt": "text"})
+    assert caught.value.code == "bad_row"
+
+
+@pytest.mark.parametrize(
+    "template",
+    ["{{ a }}", "{{ a | upper }}", "{{ b.c }}", "{{ b.d }}", "{{ b.__class__.__mro__ }}"],
+)
+def test_a_template_never_prints_a_null_or_leaves_its_sandbox(template):
+    with pytest.raises(RowError, match="prompt.template failed"):
+        encode({"a": None, "b": {"c": None}}, template=template)
+
+
+TURNS = [("system", "S"), ("user", "012"), ("assistant", "345"), ("user", "6789")]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "limit", "left", "right"),
+    [
+        ({"prompt": "0123456789"}, {}, 8, "<s><user>6789<end><bot>", "<s><user>0123<end><bot>"),
+        ({"prompt": "0123456789"}, {"chat": False}, 3, "<s>89", "<s>01"),
+        ({"prompt": "龘龘龘"}, {"chat": False}, 6, "<s>龘", "<s>龘"),
+        ({"prompt": [BOS, 3, 4, 5]}, {}, 2, "<s><think>", "<s><user>"),
+        (
+            {"q": "0123456789"},
+            {"chat": False, "template": "Q:{{ q }}A:", "truncate_column": "q"},
+            *(7, "<s>Q:89A:", "<s>Q:01A:"),
+        ),
+        (
+            {"messages": [{"role": role, "content": text} for role, text in TURNS]},
+            {},
+            17,
+            "<s><user>S<end><user><end><bot>45<end><user>6789<end><bot>",
+            "<s><user>S<end><user>012<end><bot>345<end><user><end><bot>",
+        ),
+    ],
+)
+def test_truncation_spares_markup(row, settings, limit, left, right):
+    whole = len(TOKENIZER.encode(encode(row, **settings | {"truncate": "left"})[0])) - 1
+    for side, expected in [("left", left), ("right", right)]:
+        kept = len(TOKENIZER.encode(expected)) - 1
+        assert encode(row, limit, truncate=side, **settings) == (expected, whole - kept)
+
+
+@pytest.mark.parametrize(("truncate", "limit"), [("error", 13), ("left", 4)])
+def test_a_prompt_that_overflows_only_with_its_markup(truncate, limit):
+    with pytest.raises(RowError) as caught:
+        encode({"prompt": "0123456789"}, limit, truncate=truncate)
+    assert (caught.value.code, caught.value.prompt_tokens) == ("prompt_too_long", 14)

@@ -1,0 +1,183 @@
+import bz2
+import gzip
+import json
+import lzma
+import random
+from datetime import datetime
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from pipeline.config import Config
+from pipeline.errors import JobError, RowError
+from pipeline.sources import open_source
+
+ROWS = [{"id": str(i), "prompt": f'say, "{i}"; é\nnow'} for i in range(700)]
+CSV = "id,prompt\n" + "".join('{},"say, ""{}""; é\nnow"\n'.format(i, i) for i in range(700))
+JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
+
+
+def scanned(path, **keys):
+    config = Config(data=str(path), **keys)
+    source = open_source(config)
+    return source, sum(1 for _ in source.scan(config.limit, [])), source.scanned_columns()
+
+
+def read(path, **keys):
+    source, count, columns = scanned(path, **keys)
+    return source.read(0, count, columns, columns.schema.names)
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(name, content):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+WRITERS = {
+    "a.jsonl": lambda path: path.write_text(JSONL),
+    "a.JSONL.GZ": lambda path: path.write_bytes(gzip.compress(JSONL.encode())),
+    "a.jsonl.xz": lambda path: path.write_bytes(lzma.compress(JSONL.encode())),
+    "a.json": lambda path: path.write_text(json.dumps(ROWS, indent=200)),
+    "array.jsonl": lambda path: path.write_text(json.dumps(ROWS)),
+    "a.csv": lambda path: path.write_text(CSV),
+    "a.csv.bz2": lambda path: path.write_bytes(bz2.compress(CSV.encode())),
+    "a.parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=300),
+    "saved": lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path, num_shards=2),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_any_range_of_any_format_in_any_order(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    source, count, columns = scanned(tmp_path / name)
+    assert count == 700
+    chance = random.Random(0)
+    for start, stop in [
+        (0, 1),
+        (1, 700),
+        *(sorted(chance.sample(range(701), 2)) for _ in range(9)),
+    ]:
+        rows = source.read(start, stop, columns, ["id", "prompt"])
+        assert rows.values == rows.table.to_pylist() == ROWS[start:stop]
+    assert [scanned(tmp_path / name, limit=n)[1] for n in (0, 257, 999)] == [0, 257, 700]
+
+
+def test_csv_cells_stay_text(file):
+    cells = ["NA", "null", "None", "007", "1.0", " padded ", "a\r\nb", "x" * 200_000, "2024-01-02"]
+    text = "\ufeffprompt,n\r\n" + "".join(f'"{cell}",\r\n\r\n,\r\n' for cell in cells)
+    assert read(file("a.csv", text)).values == [{"prompt": cell, "n": ""} for cell in cells]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id;prompt\n1;a, b\n2;c\n",
+        "id\tprompt\n1\ta, b\n2\tc",
+        '\n,\n id , prompt \n1,"a, b",\n2,c\n',
+        'Survey of May\n\nid,prompt\n1,"a, b"\n2,c\n',
+        "Survey of May;\nid;prompt\n1;a, b\n2;c\n",
+        'Survey, May\nid;prompt\n1;"a, b"\n2;c\n',
+        "sep=;\nid;prompt\n1;a, b\n2;c\n",
+    ],
+)
+def test_csv_as_people_save_it(file, text):
+    expected = [{"id": "1", "prompt": "a, b"}, {"id": "2", "prompt": "c"}]
+    assert read(file("a.csv", text)).values == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "Survey\nid,question\n1,a\n2,b\n", "If it is a title"),
+        ("a.csv", "a,a\n1,2\n", "two columns named 'a'"),
+        ("a.csv", 'prompt,n\nok,1\n"open,2\nlost,3\n', "line 3 is badly quoted"),
+        ("a.csv", "prompt\ncafé\n".encode("cp1252"), "encoding=cp1252"),
+        ("a.json", '[{"prompt": "a"}, {"prompt": ]', "item 2 is not valid JSON"),
+        ("a.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "goes on after its array"),
+        ("a.jsonl", "nonsense\n", "No row .* line 1 is not valid JSON"),
+        ("a.jsonl.gz", "not gzip", "Cannot read"),
+        ("a.parquet", "not Parquet", "Cannot read"),
+        ("a.xlsx", "", "Data files end in"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_the_cause(file, name, content, message):
+    with pytest.raises(JobError, match=message):
+        read(file(name, content))
+
+
+def test_encoding(file):
+    path = file("a.csv", "prompt\ncafé\n".encode("cp1252"))
+    assert read(path, encoding="cp1252").values == [{"prompt": "café"}]
+
+
+def test_a_ragged_csv_row(file):
+    short, long, good = read(file("a.csv", "prompt,n\na\nb,1,2\nc,3\n")).values
+    assert (short, good) == ({"prompt": "a", "n": None}, {"prompt": "c", "n": "3"})
+    assert long.message.startswith("a.csv, line 3 has 3 cells")
+
+
+def test_a_broken_line_is_one_error_and_shifts_nothing(file):
+    broken = [b"{oops", b"[1]", b'{"prompt": "\\ud83d"}', b'{"prompt": "\xff"}']
+    broken += [b'{"a":' + b"[" * depth + b"]" * depth + b"}" for depth in (200, 100_000)]
+    lines = ['{"prompt": "2024-01-02 \u2028 \\ud83d\\ude00\\u0000"}'.encode(), b"", *broken]
+    rows = read(file("a.jsonl", b"\xef\xbb\xbf" + b"\r\n".join([*lines, b'{"prompt": "end"}'])))
+    first, *errors, last = rows.values
+    assert (first, last) == ({"prompt": "2024-01-02 \u2028 😀\0"}, {"prompt": "end"})
+    assert all(isinstance(error, RowError) for error in errors)
+    assert [e.message[:15] for e in errors] == [f"a.jsonl, line {n}" for n in range(3, 9)]
+    assert rows.table["prompt"].null_count == 6
+
+
+def test_text_lines(file):
+    rows = read(file("a.txt", "one\r\n\n  \n two\u2028lines \nlast"))
+    assert rows.values == [{"text": text} for text in ("one", " two\u2028lines ", "last")]
+
+
+def test_json_types_are_settled_without_loss(jsonl):
+    odd = [1, "1", 1.5, True, {}, [1, "a"], 2**70]
+    rows = [{"odd": value, "big": None, "never": None, "meta": {"a": []}} for value in odd]
+    rows.append({"big": 2**53 + 1, "late": "x", "meta": {"a": [1], "b": "c"}})
+    table = read(jsonl(rows)).table
+    assert [json.loads(text) for text in table["odd"].to_pylist()[:-1]] == odd
+    assert table.slice(7).to_pylist() == [rows[-1] | {"odd": None, "never": None}]
+    assert table.schema.field("never").type == pa.string()
+
+
+def test_parquet_columns_keep_their_types(tmp_path):
+    table = pa.table(
+        {
+            "when": pa.array([datetime(2024, 1, 2), None], pa.timestamp("ns", "UTC")),
+            "kind": pa.array(["a", "b"]).dictionary_encode(),
+            "bytes": [b"\xff", b""],
+            "small": pa.array([1, None], pa.int8()),
+        }
+    )
+    pq.write_table(table, tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet").table == table
+
+
+def test_a_folder_or_glob_is_read_in_name_order(file, tmp_path, caplog):
+    for name in ["train_b.jsonl", "a.jsonl", "sub/c.jsonl", ".ipynb_checkpoints/a.jsonl"]:
+        file(name, json.dumps({"prompt": name}))
+    file("._a.jsonl", b"\xff"), file("notes.md", "")
+    assert read(tmp_path).table["prompt"].to_pylist() == ["a.jsonl", "sub/c.jsonl", "train_b.jsonl"]
+    assert "notes.md" in caplog.text
+    assert read(tmp_path / "*.jsonl").table["prompt"].to_pylist() == ["a.jsonl", "train_b.jsonl"]
+    with pytest.raises(JobError, match="matches no file.*Did you mean train_b.jsonl"):
+        read(tmp_path / "trainb.jsonl")
+
+
+def test_a_saved_dataset_with_splits(tmp_path):
+    parts = {"train": ROWS[:3], "test": ROWS[3:5]}
+    splits = {name: datasets.Dataset.from_list(rows) for name, rows in parts.items()}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    assert read(tmp_path, split="test").values == parts["test"]
+    with pytest.raises(JobError, match="Set split .* train, test"):
+        read(tmp_path)

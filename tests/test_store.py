@@ -1,0 +1,172 @@
+"""Resuming, identity, damage and claims."""
+
+import errno
+import json
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow.parquet as pq
+import pytest
+
+import pipeline
+from pipeline.errors import JobError
+from pipeline.store import manifest
+from pipeline.store.claims import STALL_SECONDS, Claims
+from pipeline.store.disk import Disk
+from tests.doubles import Script
+from tests.test_job import no_weights, summary
+from tests.tiny import edit_json
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def job(tiny, jsonl, tmp_path):
+    model, data = shutil.copytree(tiny, tmp_path / "model"), jsonl([f"row {i}" for i in range(6)])
+    return {"model": model, "data": data, "output": tmp_path / "out", "engine": Script()}
+
+
+def test_a_finished_run_generates_nothing_more(run, job, tmp_path):
+    table = pq.read_table(run(**job))
+    moved = {"data": job["data"].rename(tmp_path / "moved.jsonl"), "engine": no_weights}
+    output = run("dp=2", "engine.max_num_seqs=3", "checkpoint.unit_rows=5", **job | moved)
+    assert pq.read_table(output) == table
+    assert (summary(output)["complete"], summary(output)["completion_tokens"]) == (True, 0)
+
+
+def flip(path, at=-2):
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+CHANGES = {
+    "sampling.seed was 0 and is now 1": lambda job: ["sampling.seed=1"],
+    "sampling.stop was": lambda job: ["sampling.stop=x"],
+    "dtype was": lambda job: ["dtype=float16"],
+    "prompt.template has": lambda job: ["prompt.template={{ prompt }}!"],
+    "model has": lambda job: flip(job["model"] / "model.safetensors"),
+    "tokenizer has": lambda job: (job["model"] / "chat_template.jinja").write_text("x") and None,
+    "data has": lambda job: flip(job["data"], -4),
+}
+
+
+@pytest.mark.parametrize("named", CHANGES)
+def test_a_changed_job_is_refused_and_nothing_is_touched(run, job, named):
+    (run(**job) / "part-000002.parquet").unlink()
+    before, arguments = snapshot(job["output"]), CHANGES[named](job) or []
+    with pytest.raises(JobError, match=f"different job: {named}"):
+        run(*arguments, **job)
+    assert snapshot(job["output"]) == before
+
+
+DAMAGE = {
+    "deleted": lambda path: path.unlink(),
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-8]),
+    "another unit": lambda path: shutil.copy(path.with_name("part-000000.parquet"), path),
+    "flipped": lambda path: flip(path, 30),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_part_is_computed_again_alone(run, job, damage, caplog):
+    table = pq.read_table(run(**job))
+    DAMAGE[damage](job["output"] / "part-000003.parquet")
+    output = run(f"checkpoint.verify={damage == 'flipped'}", **job)
+    assert pq.read_table(output) == table
+    assert summary(output)["workers"][0]["rows"] == 1
+    named, kept = "part-000003" in caplog.text, any(output.rglob("*.damaged"))
+    assert named == kept == (damage != "deleted")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda path: path.unlink(), "no _run/manifest.json"),
+        (lambda path: path.write_bytes(path.read_bytes()[:99]), "is damaged"),
+        (lambda path: edit_json(path, cuts=None), "is damaged"),
+        (lambda path: edit_json(path, format_version=99), "has format 99"),
+    ],
+)
+def test_a_bad_manifest_never_causes_deletion(run, job, change, message):
+    change(run(**job) / "_run/manifest.json")
+    before = snapshot(job["output"])
+    with pytest.raises(JobError, match=message):
+        run(**job)
+    assert snapshot(job["output"]) == before
+
+
+def test_each_part_records_its_numerics_and_worker(run, job, caplog):
+    part = run(**job) / "part-000000.parquet"
+    footer = json.loads(pq.read_metadata(part).metadata[b"arriero"])
+    assert (footer["numerics"]["kernels"], footer["worker"]["device"]) == ("scripted", "cpu")
+    part.unlink()
+    del job["engine"]
+    assert not summary(run(**job))["reproducible"]
+    assert "other numerics" in caplog.text
+
+
+def test_a_disk_without_hard_links_is_refused(run, job, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    with pytest.raises(JobError, match="hard links"):
+        run(**job | {"engine": no_weights})
+
+
+def test_two_launches_share_one_run(run, job, jsonl, monkeypatch):
+    # Hydra is not for threads.
+    configs = []
+    monkeypatch.setattr("tests.conftest.launch", lambda config, _: configs.append(config))
+    run(
+        "prompt.chat=false",
+        "sampling.max_tokens=4",
+        **job | {"data": jsonl([f"{i:03}" for i in range(200)])},
+    )
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(pipeline.launch.launch, configs * 2, [Script(seconds_per_step=0.1)] * 2))
+    assert pipeline.load(job["output"]).completion.tolist() == [f"<s>{i:03}" for i in range(200)]
+    footers = [
+        pq.read_metadata(part).metadata[b"arriero"] for part in job["output"].glob("*.parquet")
+    ]
+    assert len({json.loads(footer)["worker"]["pid"] for footer in footers}) == 2
+
+
+def test_publishing_never_overwrites(tmp_path):
+    disk = Disk(tmp_path)
+    assert [disk.publish("name", data, ".") for data in (b"first", b"second")] == [True, False]
+    assert snapshot(tmp_path) == {tmp_path / "name": b"first"}
+
+
+def test_a_claim_holds_while_its_owner_makes_progress(tmp_path):
+    now = [0.0]
+    first, second, third = (Claims(Disk(tmp_path), "run", 2, lambda: now[0]) for _ in range(3))
+    assert [first.take(0), second.take(0), second.take(1), first.workers()] == [
+        True,
+        False,
+        True,
+        6,
+    ]
+    now[0] += STALL_SECONDS + 1
+    first.beat(1)
+    assert not second.take(0)
+    now[0] += STALL_SECONDS + 1
+    assert second.take(0) and not third.take(0)
+    second.leave()
+    assert third.take(0) and third.take(1)
+    third.release(0), third.release(1)
+    assert not any((tmp_path / "run/claims").iterdir())
+
+
+def test_units_are_capped_by_rows_and_bytes(monkeypatch):
+    assert manifest.cut_units([], None) == [0, 0]
+    assert manifest.cut_units([1] * 7, None) == list(range(8))
+    assert manifest.cut_units([1] * 7, 3) == [0, 3, 6, 7]
+    assert len(manifest.cut_units([1] * 10**6, None)) == 1001
+    monkeypatch.setattr(manifest, "UNIT_BYTES", 10)
+    assert manifest.cut_units([99, 4, 4, 4, 99, 1], 100) == [0, 1, 3, 4, 5, 6]

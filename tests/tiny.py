@@ -1,0 +1,88 @@
+"""Small random checkpoints and tokenizers, and Transformers as the reference."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIALS = ["<pad>", "<s>", "</s>", "<user>", "<bot>", "<think>", "</think>", "<end>"]
+BOS, EOS, USER, BOT, END = 1, 2, 3, 4, 7
+MERGES = [("a", "b"), ("c", "E"), ("D", "x")]
+VOCAB_SIZE = 275  # no multiple of any vector's width
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{{ '<bot>' if m.role == 'assistant' else '<user>' }}{{ m.content }}"
+    "{% if 'tool_calls' in m %}[{{ m.tool_calls[0].name }}]{% endif %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<bot>{% if thinking %}<think>{% endif %}{% endif %}"
+)
+
+
+def byte_tokenizer(chat_template=CHAT_TEMPLATE, add_bos=True):
+    """A token for each byte, and three of two letters."""
+    pieces = SPECIALS + sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in MERGES]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, MERGES))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIALS)
+    if add_bos:
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=chat_template
+    )
+
+
+def sentencepiece_tokenizer():
+    pieces = ["<unk>", "▁", "▁a", "▁hello", "▁world", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+def save_tiny(folder, family="llama", dtype=torch.float32, tokenizer=None, **settings):
+    """Large weights, since near-uniform attention hides faults of position."""
+    sizes = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    config = transformers.AutoConfig.for_model(family, **sizes | settings)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.2)
+    model.to(dtype).save_pretrained(folder)
+    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    """A value of None removes the key."""
+    merged = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in merged.items() if value is not None}))
+
+
+def load_reference(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+@torch.no_grad()
+def reference_logits(reference, prompt, completion):
+    """[position in the completion, vocabulary]"""
+    return reference(torch.tensor([[*prompt, *completion]])).logits[0, len(prompt) - 1 : -1]
+
+
+def largest_error(reference, prompt, completion, logprobs):
+    expected = reference_logits(reference, prompt, completion).log_softmax(-1)
+    return (
+        (expected[range(len(completion)), completion] - torch.tensor(logprobs)).abs().max().item()
+    )
