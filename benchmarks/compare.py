@@ -36,10 +36,13 @@ def measure_peak() -> float:
 def run_ours(model: str, workload: Path) -> dict[str, Any]:
     output = workload.with_suffix("")
     arguments = [f"model={model}", f"data={workload}", f"output={output}", *SETTINGS]
+    launched = time.time()
     done = subprocess.run([sys.executable, "-m", "pipeline.run", *arguments], capture_output=True)
     if done.returncode:
         raise SystemExit(done.stderr.decode())
-    return json.loads((output / "_run/summary.json").read_text())
+    summary = json.loads((output / "_run/summary.json").read_text())
+    summary["first_token_seconds"] += summary["started"] - launched  # Python's own start counts
+    return summary
 
 
 def compare(model: str, path: Path, rows: list[workloads.Row], others: list[str]) -> dict[str, str]:

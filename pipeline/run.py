@@ -1,6 +1,7 @@
 """Starts, resumes or joins a run: always the same command."""
 
 import argparse
+import gc
 import logging
 import signal
 import sys
@@ -27,6 +28,7 @@ def main(argv: list[str] | None = None, prog: str = "python -m pipeline.run") ->
     parser.add_argument("--cfg", choices=["job"], help="print every key with its value, and exit")
     args = parser.parse_intermixed_args(argv)
 
+    gc.set_threshold(100_000)  # at the default, collecting takes a third of the imports' time
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pipeline").setLevel(logging.INFO)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):

@@ -62,7 +62,7 @@ def test_values_arrive_as_meant(argument, expected):
         ("sampling.top_p=0", "sampling.top_p must be"),
         ("sampling.min_tokens=999", "sampling.min_tokens must be"),
         ("sampling.stop=['']", "sampling.stop has an empty string"),
-        ("sampling.stop=[007]", "quote its items"),
+        ("sampling.stop=[7]", "quote its items"),
         ("sampling.stop=[</think>]", "Put quotes around"),
         ("sampling.from_columns=[temp]", "sampling.from_columns has temp"),
         ("engine.memory_fraction=2", "engine.memory_fraction must be"),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,11 @@ class Checkpoint:
         if name.startswith(("/", ".", "~")) or name.count("/") > 1 or folder.exists():
             raise EngineError(f"There is no model folder at {folder.absolute()}.")
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
 
         try:
-            folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+            with nullcontext() if patterns[0].endswith(".safetensors") else disable_progress_bars():
+                folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             raise EngineError(
                 f"{name} is not a folder, and fetching it from the Hub failed. Check its spelling "
@@ -51,7 +54,7 @@ class Checkpoint:
         """Downloads the weights if they are on the Hub."""
         shards = self._read(INDEX).get("weight_map", {}).values()
         names = sorted(set(shards)) or ["model.safetensors"]
-        if self.commit:
+        if self.commit and not all((self.folder / name).exists() for name in names):
             self.fetch(self.name, self.commit, names)
         for name in names:
             if not (self.folder / name).is_file():

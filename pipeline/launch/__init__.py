@@ -71,6 +71,8 @@ def _generate(
                 replicas=len(workers) if worker.device.kind == "cpu" else 1,
             )
             worker.send(Start(job, engine, load_engine, worker.describe()))
+        import pandas  # noqa: F401 - Arrow does at the first row, when the workers are waiting
+
         dealer = Dealer(store, claims, rows.read)
         Supervisor(workers, store, claims, dealer, timeline, config.max_error_rate).run()
     finally:

@@ -1,5 +1,6 @@
 """Gives each worker its own GPU, or its own cores."""
 
+import ctypes
 import itertools
 import os
 from dataclasses import dataclass
@@ -35,6 +36,10 @@ class Device:
 
 def count_gpus() -> int:
     """As CUDA sees them. This creates no context on any of them."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:  # no driver, so the workers can start without waiting for this import
+        return 0
     import torch
 
     return torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -4,8 +4,6 @@ import time
 from collections import Counter
 from typing import Any
 
-import psutil
-
 from pipeline.launch.process import Worker
 from pipeline.store import Store
 
@@ -15,10 +13,11 @@ MANY_CUT_SHORT = 0.1
 
 
 class Timeline:
-    """When things happened, in seconds since this process began."""
+    """When things happened, in seconds since the launch began."""
 
     def __init__(self) -> None:
-        self._origin = time.monotonic() - (time.time() - psutil.Process().create_time())
+        self.started = time.time()
+        self._origin = time.monotonic()
         self._marks: dict[str, float] = {}
 
     def mark(self, event: str, again: bool = False) -> None:
@@ -49,6 +48,7 @@ def summarise(store: Store, workers: list[Worker], timeline: Timeline) -> dict[s
         "reproducible": all(n["reproducible"] and n == numerics[0] for n in numerics),
         "dtype": store.manifest.dtype,
         "chat": store.manifest.chat,
+        "started": timeline.started,
         "load_seconds": timeline.at("loaded"),
         "first_token_seconds": timeline.at("first token"),
         "generate_seconds": max(0.0, timeline.at("last part") - timeline.at("first row")),

@@ -47,31 +47,31 @@ def _find_header(head: list[str], path: Path) -> tuple[str, int]:
     """The delimiter, and how many records (a title, say) lie above the header."""
     delimiters = "\t" if suffix_of(path) == ".tsv" else DELIMITERS
     readings = {
-        delimiter: [
-            (i, r) for i, r in enumerate(csv.reader(head, delimiter=delimiter)) if _filled(r)
-        ]
+        delimiter: [r for r in enumerate(csv.reader(head, delimiter=delimiter)) if _filled(r[1])]
         for delimiter in delimiters
     }
+    if not all(readings.values()):
+        return min(delimiters, key=lambda delimiter: len(readings[delimiter])), 0
 
-    def agreement(delimiter: str) -> tuple[int, int]:
-        """How many records have as many cells as the first."""
-        widths = [len(record) for _, record in readings[delimiter]]
-        splits = widths and _filled(readings[delimiter][0][1]) > 1
-        return (widths.count(widths[0]), widths[0]) if splits else (0, 0)
+    def agreement(delimiter: str) -> int:
+        """How many records are as wide as the first, if that one splits at all."""
+        records = [cells for _, cells in readings[delimiter]]
+        return sum(len(cells) == len(records[0]) for cells in records) * (_filled(records[0]) > 1)
 
-    if agreement(best := max(delimiters, key=agreement))[0]:
+    best = max(delimiters, key=agreement)
+    first = readings[best][0][1]
+    if agreement(best) > len(readings[best]) / 2 or any(map(_names_a_prompt, first)):
         return best, 0
-    # One cell on the first line: the only column's name, or a title.
-    first = next((cell.strip() for _, r in readings[best] for cell in r if cell.strip()), "")
+    # The first line is unlike the rest: a title, or the name of the only column.
     for delimiter, records in readings.items():
-        wide = list(itertools.dropwhile(lambda item: _filled(item[1]) < 2, records))
-        if wide and any(_names_a_prompt(cell) for cell in wide[0][1]):
+        wide = [(index, cells) for index, cells in records[1:] if _filled(cells) > 1]
+        if wide and any(map(_names_a_prompt, wide[0][1])):
             return delimiter, wide[0][0]
-        regular = len(wide) > max(1, len(records) / 2) and len({len(r) for _, r in wide}) == 1
-        if regular and not _names_a_prompt(first):
+        regular = len(wide) > max(1, len(records) / 2) and len({len(c) for _, c in wide}) == 1
+        if regular and any(_filled(cells) > _filled(records[0][1]) for _, cells in wide):
             raise JobError(
-                f"{path}: the first line, {first[:60]!r}, has one cell but the rows have several. "
-                "If it is a title, delete it. If it names the only column, quote the cells."
+                f"{path}: the first line, {first[0][:60]!r}, has fewer cells than the rows. If it "
+                "is a title, delete it. If it is the header, quote the cells that hold delimiters."
             )
     return best, 0
 

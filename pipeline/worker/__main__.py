@@ -1,5 +1,6 @@
 """`python -m pipeline.worker DESCRIPTOR [CORE…]`, as the launcher starts it."""
 
+import gc
 import os
 import signal
 import sys
@@ -21,7 +22,9 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with_launcher, daemon=True).start()
 
-    from transformers import AutoTokenizer  # noqa: F401 - slow, so done while the launcher scans
+    gc.set_threshold(100_000)  # as in the launcher
+    # Slow, so done while the launcher scans. Any one config class brings in what all of them need.
+    from transformers import AutoTokenizer, LlamaConfig  # noqa: F401
 
     from pipeline.worker.replica import serve
 

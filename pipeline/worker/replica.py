@@ -4,6 +4,7 @@ a tokenizer or for Parquet.
     feed: units -> requests      step: requests -> tokens      collect: tokens -> parts
 """
 
+import gc
 import logging
 import os
 import resource
@@ -84,6 +85,7 @@ class Replica:
         self._events: Queue[OpenUnit | list[Output]] = Queue(maxsize=64)
 
     def run(self) -> None:
+        gc.freeze()  # or every full collection would walk all that the imports made
         limits = self._engine.limits
         self._link.send(Ready(self._engine.numerics, limits.num_blocks * limits.block_size))
         for work in (self._feed, self._collect):

@@ -24,7 +24,7 @@ class CpuKernels:
         self.numerics = Numerics(dtype, "cpu", VERSION, library.instruction_set(build), True)
         self.threads = torch.get_num_threads()
         self._c = library.load(build)
-        self._lanes = self._c.lanes()
+        self._panel = self._c.panel()
         self.block_size: int = self._c.block_size()
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
@@ -32,13 +32,10 @@ class CpuKernels:
         if self.numerics.dtype != "float32" or weight.dtype not in FORMATS:
             weight = weight.to(getattr(torch, self.numerics.dtype))
         outputs, inputs = weight.shape
-        padding = -outputs % (2 * self._lanes)
-        if padding:
-            weight = F.pad(weight, (0, 0, 0, padding))
-        halves = weight.reshape(-1, 2, self._lanes, inputs)
-        panels = halves.permute((0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2))
-        bias = None if bias is None else F.pad(bias.float(), (0, padding))
-        return Matrix(_huge_pages(panels.shape, weight.dtype).copy_(panels), bias, outputs)
+        panels = _huge_pages((-(-outputs // self._panel), inputs, self._panel), weight.dtype)
+        self._call("pack", (panels, weight.contiguous()), FORMATS[weight.dtype], outputs, inputs)
+        bias = None if bias is None else F.pad(bias.float(), (0, -outputs % self._panel))
+        return Matrix(panels, bias, outputs)
 
     def block_bytes(self, heads: Heads) -> int:
         return heads.kv * self._c.page_size(heads.dim) * 4
@@ -53,7 +50,7 @@ class CpuKernels:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         weight = matrix.data
-        width = weight.shape[0] * 2 * self._lanes
+        width = weight.shape[0] * self._panel
         out = torch.empty(x.shape[0], width)
         self._call("linear", (out, x, weight, matrix.bias), FORMATS[weight.dtype], *x.shape, width)
         return out if width == matrix.outputs else out[:, : matrix.outputs].contiguous()
@@ -108,7 +105,7 @@ class CpuKernels:
 
 
 def _huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Memory that costs nothing until it is written, and spares the TLB where Linux allows."""
+    """Zeros that cost nothing until they are written, and spare the TLB where Linux allows."""
     memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

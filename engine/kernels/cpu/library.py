@@ -10,6 +10,7 @@ BUILD_LANES = {"avx512": 16, "avx2": 8, "baseline": 4}
 # Arguments as pointer, int64 or double.
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
 KERNELS = {
+    "pack": "ppiiii",
     "linear": "ppppiiiii",
     "embed": "pppiiii",
     "attention": "ppppppiiiiidi",
@@ -19,7 +20,7 @@ KERNELS = {
     "logsumexp": "ppiii",
     "sample": "pppiii",
 }
-QUERIES = {"lanes": "", "block_size": "", "page_size": "i", "widest_lanes": "", "burn": "ii"}
+QUERIES = {"panel": "", "block_size": "", "page_size": "i", "widest_lanes": "", "burn": "ii"}
 
 
 def path_of(build: str) -> Path:

@@ -77,14 +77,14 @@ struct Task {
   void score(Rows queries, Rows scores) const {
     for (const Run& run : runs)
       for (i64 i = 0; i < run.keys; i += PANEL) {
-        auto fetch = [left = keys(run, i), right = keys(run, i + LANES),
-                      next_left = keys(after(run), i),
-                      next_right = keys(after(run), i + LANES)](i64 d) {
-          __builtin_prefetch(next_left + d * BLOCK), __builtin_prefetch(next_right + d * BLOCK);
+        auto fetch = [left = keys(run, i), right = keys(run, i + LANES)](i64 d) {
           return Pair{load(left + d * BLOCK), load(right + d * BLOCK)};
         };
-        tiles(run.tokens * group, queries.at(run.token * group, 0), fetch, cache.head_dim, ZEROS,
-              scores.at(run.token * group, run.position + i));
+        auto ahead = [left = keys(after(run), i), right = keys(after(run), i + LANES)](i64 d) {
+          __builtin_prefetch(left + d * BLOCK), __builtin_prefetch(right + d * BLOCK);
+        };
+        tiles(run.tokens * group, queries.at(run.token * group, 0), fetch, ahead, cache.head_dim,
+              ZEROS, scores.at(run.token * group, run.position + i));
       }
   }
 
@@ -102,13 +102,13 @@ struct Task {
       std::swap(values, next);
       find_values(after(run), next);
       for (i64 d = 0; d < cache.head_dim; d += PANEL) {
-        auto fetch = [values, next, at = d * BLOCK](i64 i) {
-          __builtin_prefetch(next[i] + at);
+        auto fetch = [values, at = d * BLOCK](i64 i) {
           return Pair{load(values[i] + at), load(values[i] + at + LANES)};
         };
+        auto ahead = [next, at = d * BLOCK](i64 i) { __builtin_prefetch(next[i] + at); };
         Rows target = sums.at(run.token * group, d);
-        tiles(run.tokens * group, weights.at(run.token * group, run.position), fetch, run.keys,
-              run.position ? target : ZEROS, target);
+        tiles(run.tokens * group, weights.at(run.token * group, run.position), fetch, ahead,
+              run.keys, run.position ? target : ZEROS, target);
       }
     }
   }

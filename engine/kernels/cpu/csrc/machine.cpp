@@ -1,7 +1,7 @@
 // What Python needs to know about this build and this processor.
 #include "cache.h"
 
-EXPORT i64 lanes() { return LANES; }
+EXPORT i64 panel() { return PANEL; }
 EXPORT i64 block_size() { return BLOCK; }
 EXPORT i64 page_size(i64 head_dim) { return Cache{nullptr, nullptr, 1, head_dim}.page_size(); }
 

@@ -1,4 +1,6 @@
 // Products with a weight matrix, packed as [panel][input][PANEL outputs] in its stored precision.
+#include <type_traits>
+
 #include "tile.h"
 
 namespace {
@@ -6,17 +8,20 @@ namespace {
 // Each format widens one row of a panel in registers; measured, that beats a float32 copy.
 struct Float32 {
   float values[PANEL];
+  static int place(int column) { return column; }
   INLINE Pair widen() const { return {load(values), load(values + LANES)}; }
 };
 
 struct Float16 {
   uint16_t values[PANEL];
+  static int place(int column) { return column; }
   INLINE Pair widen() const { return {load_half(values), load_half(values + LANES)}; }
 };
 
 // The halves of the row are interleaved, so that a shift gives one and a mask the other.
 struct BFloat16 {
-  uint32_t values[LANES];
+  uint16_t values[PANEL];
+  static int place(int column) { return column % LANES * 2 + column / LANES; }
   INLINE Pair widen() const {
     Bits both = load<Bits>(values);
     return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)};
@@ -24,10 +29,10 @@ struct BFloat16 {
 };
 
 template <class Work>
-void with_format(const void* weight, i64 format, Work work) {
-  if (format == 0) work(static_cast<const Float32*>(weight));
-  if (format == 1) work(static_cast<const Float16*>(weight));
-  if (format == 2) work(static_cast<const BFloat16*>(weight));
+void with_format(void* weight, i64 format, Work work) {
+  if (format == 0) work(static_cast<Float32*>(weight));
+  if (format == 1) work(static_cast<Float16*>(weight));
+  if (format == 2) work(static_cast<BFloat16*>(weight));
 }
 
 // A block of activations stays in L2, and a slice of a panel in L1, while the other streams by.
@@ -44,21 +49,34 @@ void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64
       for (i64 k0 = 0; k0 < inputs; k0 += slice)
         for (i64 panel = first; panel < std::min(panels, first + TASK_PANELS); panel++) {
           const Format* part = weight + panel * inputs + k0;
-          auto fetch = [part, next = part + inputs](i64 k) {
-            __builtin_prefetch(next + k, 0, 2);
-            return part[k].widen();
-          };
+          auto fetch = [part](i64 k) { return part[k].widen(); };
+          auto ahead = [next = part + inputs](i64 k) { __builtin_prefetch(next + k, 0, 2); };
           Rows target = out.at(row, panel * PANEL);
           Rows start = k0 ? target : bias ? Rows{bias + panel * PANEL, 0} : ZEROS;
-          tiles(std::min(height, rows - row), x.at(row, k0), fetch, std::min(slice, inputs - k0),
-                start, target);
+          tiles(std::min(height, rows - row), x.at(row, k0), fetch, ahead,
+                std::min(slice, inputs - k0), start, target);
         }
 }
 
 }  // namespace
 
+// From [outputs][inputs] into zeroed panels.
+EXPORT void pack(void* panels, const void* weight, i64 format, i64 outputs, i64 inputs,
+                 i64 threads) {
+  with_format(panels, format, [&](auto* packed) {
+    auto* rows = static_cast<const std::decay_t<decltype(packed->values[0])>*>(weight);
+#pragma omp parallel for num_threads(threads)
+    for (i64 panel = 0; panel < ceil_div(outputs, PANEL); panel++)
+      for (i64 column = 0; column < std::min<i64>(PANEL, outputs - panel * PANEL); column++) {
+        const int place = packed->place(column);
+        for (i64 k = 0; k < inputs; k++)
+          packed[panel * inputs + k].values[place] = rows[(panel * PANEL + column) * inputs + k];
+      }
+  });
+}
+
 // `outputs` is a whole number of panels. `bias` may be null.
-EXPORT void linear(float* out, float* x, const void* weight, float* bias, i64 format, i64 rows,
+EXPORT void linear(float* out, float* x, void* weight, float* bias, i64 format, i64 rows,
                    i64 inputs, i64 outputs, i64 threads) {
   if (rows == 0) return;
   with_format(weight, format, [&](auto* packed) {
@@ -67,7 +85,7 @@ EXPORT void linear(float* out, float* x, const void* weight, float* bias, i64 fo
 }
 
 // Looks rows up in the packed matrix, so that a tied output head is stored once.
-EXPORT void embed(float* out, const i32* tokens, const void* weight, i64 format, i64 rows,
+EXPORT void embed(float* out, const i32* tokens, void* weight, i64 format, i64 rows,
                   i64 width, i64 threads) {
   with_format(weight, format, [&](auto* packed) {
 #pragma omp parallel for num_threads(threads)

@@ -40,13 +40,25 @@ INLINE void tile(Rows a, Fetch b, i64 depth, Rows start, Rows out) {
   UNROLL for (int r = 0; r < R; r++) store(out[r], left[r]), store(out[r] + LANES, right[r]);
 }
 
-// The same for any number of rows. Not inlined, so that the tile has every register to itself.
-template <int R = ROWS, class Fetch>
-__attribute__((noinline)) void tiles(i64 rows, Rows a, Fetch b, i64 depth, Rows start, Rows out) {
-  for (; rows >= R; rows -= R) {
-    tile<R>(a, b, depth, start, out);
-    a = a.at(R, 0), start = start.at(R, 0), out = out.at(R, 0);
-  }
-  if constexpr (R > 1)
-    if (rows) tiles<R - 1>(rows, a, b, depth, start, out);
+// Not inlined, so that the tile has every register to itself.
+template <int R, class Fetch>
+__attribute__((noinline)) void stack(i64 count, Rows a, Fetch b, i64 depth, Rows start, Rows out) {
+  for (i64 row = 0; row < count * R; row += R)
+    tile<R>(a.at(row, 0), b, depth, start.at(row, 0), out.at(row, 0));
+}
+
+template <int R, class Fetch>
+INLINE void last_tile(i64 rows, Rows a, Fetch b, i64 depth, Rows start, Rows out) {
+  if (rows == R) return stack<R>(1, a, b, depth, start, out);
+  if constexpr (R > 1) last_tile<R - 1>(rows, a, b, depth, start, out);
+}
+
+// The same for any number of rows. `ahead(k)` prefetches the next call's b. Only the last tile
+// runs it: in every tile, it cost 7% of the speed.
+template <class Fetch, class Ahead>
+INLINE void tiles(i64 rows, Rows a, Fetch b, Ahead ahead, i64 depth, Rows start, Rows out) {
+  const i64 last = (rows - 1) / ROWS * ROWS;
+  if (last) stack<ROWS>(last / ROWS, a, b, depth, start, out);
+  auto both = [=](i64 k) { return ahead(k), b(k); };
+  last_tile<ROWS>(rows - last, a.at(last, 0), both, depth, start.at(last, 0), out.at(last, 0));
 }

@@ -1,0 +1,119 @@
+"""Hub models and datasets, against a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import pipeline
+from tests.test_command import COMMAND
+
+OLD, NEW = "a" * 40, "b" * 40
+CARD = """---
+configs:
+- config_name: main
+  data_files:
+  - {split: train, path: train.parquet}
+  - {split: test, path: test.parquet}
+---
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    """`server.repos[name][commit]` maps file names to bytes, and `server.main` is a commit."""
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        pattern = r"(?:/api/\w+|/datasets)?/(org/\w+)(?:/([\w-]+)/(\w+)/?(.*))?"
+        name, verb, revision, file = (
+            re.fullmatch(pattern, path) or re.match("()" * 4, "")
+        ).groups()
+        if name not in self.server.repos:
+            return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        commit = self.server.main if revision in (None, "main") else revision
+        files = self.server.repos[name][commit]
+        listing = [
+            {"type": "file", "path": n, "rfilename": n, "size": len(data), "oid": digest(data)}
+            for n, data in files.items()
+        ]
+        if verb in (None, "revision"):
+            info = {"id": name, "sha": commit, "siblings": listing}
+            return self.answer(200, json.dumps(info).encode())
+        if verb == "tree" and not file:
+            return self.answer(200, json.dumps(listing).encode())
+        if file not in files:
+            return self.answer(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        data, headers = files[file], {"X-Repo-Commit": commit, "ETag": digest(files[file])}
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.answer(206, data[int(span[1]) : int(span[2]) + 1], headers)
+        return self.answer(200, data, headers)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, headers=()):
+        self.send_response(status)
+        for header in {"Content-Length": str(len(body)), **dict(headers)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+
+
+def dataset(version):
+    files = {"README.md": CARD.encode()}
+    for split in ("train", "test"):
+        sink = pa.BufferOutputStream()
+        pq.write_table(pa.table({"question": [f"{version} {split} {i}" for i in range(600)]}), sink)
+        files[f"{split}.parquet"] = sink.getvalue().to_pybytes()
+    return files
+
+
+@pytest.fixture
+def hub(tiny):
+    model = {path.name: path.read_bytes() for path in tiny.iterdir()}
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.main = OLD
+        server.repos = {
+            "org/model": {OLD: model, NEW: {}},
+            "org/data": {OLD: dataset("old"), NEW: dataset("new")},
+        }
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_hub_job_is_streamed_and_stays_on_its_commits(hub, tmp_path):
+    def run(*arguments):
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        environment = {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path / "home")}
+        job = ["model=org/model", "data=org/data", "subset=main", "split=test", "limit=300"]
+        command = [*COMMAND, *job, f"output={tmp_path}/out", "sampling.max_tokens=2", *arguments]
+        return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+
+    assert "Set split to one of the splits of org/data: train, test" in run("split=null").stderr
+    assert "data=org/absent is no file or folder here" in run("data=org/absent").stderr
+    done = run()
+    assert done.returncode == 0, done.stderr
+    rows = pipeline.load(tmp_path / "out")
+    assert rows.question.tolist() == [f"old test {i}" for i in range(300)]
+    assert not [*(tmp_path / "home").rglob("*.parquet"), *(tmp_path / "home").rglob("*.arrow")]
+
+    hub.main = NEW
+    (tmp_path / "out/part-000030.parquet").unlink()
+    assert run().returncode == 0
+    assert pipeline.load(tmp_path / "out").equals(rows)
