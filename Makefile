@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The pinned torch's own version. Its CUDA builds bring it; with others the tests need it added.
+TRITON := triton==3.7.1
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DP = $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-native test-interpreted test-gpu lint bench
 
 setup: $(INSTALLED)
 
@@ -13,6 +15,7 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/kernels/
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f engine/kernels/cpu/*.so
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install $(TRITON)
 	touch $@
 
 demo: setup
@@ -28,7 +31,17 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-native test-interpreted
+
+test-native: setup
 	$(BIN)/pytest
+
+test-interpreted: setup
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/interpreted
+
+test-gpu: setup
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("CUDA sees no GPU")'
+	$(BIN)/pytest -m gpu
 
 bench: setup
 	$(BIN)/python -m benchmarks.compare $(ARGS)

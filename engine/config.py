@@ -8,7 +8,7 @@ from typing import Literal
 class Tuning:
     """Settings that trade speed for memory. None means planned for the device."""
 
-    kernels: Literal["auto", "cpu", "reference"] = "auto"
+    kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
     reproducible: bool = True
     memory_fraction: float | None = None
     kv_cache_gib: float | None = None
@@ -35,6 +35,8 @@ class EngineConfig:
     tuning: Tuning = Tuning()
     replicas: int = 1  # engines that divide this device's memory
     steps_in_flight: int | None = None
+    graphs: bool = True  # where the device and the kernels allow them
+    random_weights: bool = False  # then the model needs only its config.json
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ Stored results depend on these two functions, so they never change.
 import hashlib
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 def stream(seed: tuple[int, ...], sample: int) -> int:
@@ -15,7 +15,7 @@ def stream(seed: tuple[int, ...], sample: int) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def uniforms(streams: list[int], positions: list[int]) -> NDArray[np.float64]:
+def uniforms(streams: ArrayLike, positions: ArrayLike) -> NDArray[np.float64]:
     """Each stream's number in [0, 1) at a position of the completion, by SplitMix64."""
     x = np.array(streams, np.uint64) + (np.array(positions, np.uint64) + 1) * 0x9E3779B97F4A7C15
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9

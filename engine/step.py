@@ -9,29 +9,29 @@ from engine.config import Limits, Numerics
 from engine.request import Request, TopLogprobs
 
 
-class Draw(NamedTuple):
-    """An order to sample the token that follows a chunk."""
+class Seated(NamedTuple):
+    """A sample that starts to run. Later steps know it by its seat alone."""
 
-    chunk: int
-    seat: int  # where the token stays on the device for a later step
+    seat: int
     request: Request
-    stream: int
-    position: int  # in the completion
-    tokens: "array[int]"  # prompt and completion; up to date when the request is penalised
+    stream: int  # of its random draws
+    tokens: "array[int]"  # prompt and completion; kept up to date if the request is penalised
 
 
 @dataclass
 class Step:
     """One forward pass. Chunk i computes `counts[i]` tokens from position `starts[i]` on.
 
-    It borrows the scheduler's arrays, so it is valid only during `submit`.
+    It borrows the scheduler's block tables, so it is valid only during `submit`.
     """
 
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))  # ~seat, if on the device
+    tokens: list[int] = field(default_factory=list)  # ~seat for one that is still on the device
+    seats: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     block_tables: "list[array[int]]" = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
+    draws: list[int] = field(default_factory=list)  # the chunks after which a token is sampled
+    seated: list[Seated] = field(default_factory=list)
 
 
 class Sampled(NamedTuple):

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 
 import pytest
 
@@ -8,6 +9,9 @@ from pipeline import overrides
 from pipeline.launch import launch
 from tests.doubles import ForkedWorker
 from tests.tiny import save_tiny
+
+# Triton reads this once, as it is imported, so the interpreted tests need a run of their own.
+collect_ignore = [] if os.environ.get("TRITON_INTERPRET") == "1" else ["interpreted"]
 
 
 @pytest.fixture(scope="session")

@@ -35,6 +35,14 @@ def next_token(history, stream, vocab_size):
     return hash((*history, stream)) % 1009 % vocab_size
 
 
+def draws_of(step, seated):
+    """Each draw's chunk, its sample, and its position in the completion."""
+    seated.update({new.seat: new for new in step.seated})
+    for chunk in step.draws:
+        sample = seated[step.seats[chunk]]
+        yield chunk, sample, step.starts[chunk] + step.counts[chunk] - len(sample.request.prompt)
+
+
 class PagedExecutor:
     """Derives each token from the cache slots that a real model would read."""
 
@@ -44,6 +52,7 @@ class PagedExecutor:
         self.limits = limits
         self.slots = {}
         self.last_tokens = {}
+        self.seated = {}
 
     def submit(self, step):
         size, limits = self.limits.block_size, self.limits
@@ -61,10 +70,8 @@ class PagedExecutor:
                 before = self.read(table, position)
                 self.slots[slot] = next(tokens), hash(tuple(before))
         sampled = []
-        for draw in step.draws:
-            end = step.starts[draw.chunk] + step.counts[draw.chunk]
-            history = self.read(step.block_tables[draw.chunk], end)
-            assert draw.position == end - len(draw.request.prompt)
+        for chunk, draw, position in draws_of(step, self.seated):
+            history = self.read(step.block_tables[chunk], len(draw.request.prompt) + position)
             assert not draw.request.params.penalised or list(draw.tokens) == history
             sampled.append(next_token(history, draw.stream, limits.vocab_size))
             self.last_tokens[draw.seat] = sampled[-1]
@@ -92,14 +99,35 @@ class Script:
 
     def __call__(self, config):
         self.limits = limits(max_model_len=config.max_model_len, num_blocks=self.num_blocks)
+        self.seated = {}
         return Engine(self)
 
     def submit(self, step):
         time.sleep(self.seconds_per_step)
-        scripts = [self.tokens or draw.request.prompt for draw in step.draws]
-        tokens = [s[draw.position % len(s)] for s, draw in zip(scripts, step.draws, strict=True)]
-        logprobs = [math.nan if d.request.id in self.not_finite_rows else -0.5 for d in step.draws]
+        tokens, logprobs = [], []
+        for _, draw, position in draws_of(step, self.seated):
+            script = self.tokens or draw.request.prompt
+            tokens.append(script[position % len(script)])
+            logprobs.append(math.nan if draw.request.id in self.not_finite_rows else -0.5)
         return lambda: Sampled(tokens, logprobs, [None] * len(tokens))
+
+
+class FakeCuda:
+    """Reports each of `free` in turn. Its graphs run their work again."""
+
+    def __init__(self, free=(1 << 33, 1 << 33), total=1 << 33):
+        self.free, self.total = list(free), total
+
+    def memory(self):
+        return self.free.pop(0), self.total
+
+    def peak_of(self, work):
+        work()
+        return 1 << 28
+
+    def capture(self, work):
+        result = work()
+        return lambda: result.copy_(work()), result
 
 
 FORKS = multiprocessing.get_context("forkserver")

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine import Checkpoint, Engine, EngineConfig, EngineError, Request, SamplingParams, Tuning
+from engine.execution.memory import DEFAULTS
 from engine.kernels.cpu import library
 from tests.tiny import (
     VOCAB_SIZE,
@@ -73,6 +74,12 @@ def copy(tiny, tmp_path):
         {"family": "llama"},
         {"family": "llama", "attention_bias": True, "mlp_bias": True, "dtype": torch.float16},
         {"family": "qwen2", "dtype": torch.bfloat16, "num_key_value_heads": 1},
+        {
+            "family": "qwen2",
+            "use_sliding_window": True,
+            "sliding_window": 8,
+            "max_window_layers": 1,
+        },
         {"family": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),
@@ -223,9 +230,9 @@ def test_min_tokens_holds_stop_tokens_back(tiny):
 
 
 def test_logits_in_slices_change_nothing(tiny, monkeypatch):
-    jobs = requests(range(1, 12), logprobs=1)
+    jobs = requests(range(1, 12), logprobs=1, presence_penalty=1)
     expected = generate(load(tiny), jobs)
-    monkeypatch.setitem(sys.modules["engine.execution.memory"].LOGITS, "cpu", 3 * VOCAB_SIZE)
+    monkeypatch.setitem(DEFAULTS, "cpu", DEFAULTS["cpu"]._replace(logits=3 * VOCAB_SIZE))
     assert generate(load(tiny), jobs) == expected
 
 

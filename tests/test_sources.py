@@ -15,7 +15,7 @@ from pipeline.errors import JobError, RowError
 from pipeline.sources import open_source
 
 ROWS = [{"id": str(i), "prompt": f'say, "{i}"; é\nnow'} for i in range(700)]
-CSV = "id,prompt\n" + "".join('{},"say, ""{}""; é\nnow"\n'.format(i, i) for i in range(700))
+CSV = "id,prompt\n" + "".join(f'{i},"say, ""{i}""; é\nnow"\n' for i in range(700))
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 

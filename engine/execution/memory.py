@@ -1,59 +1,112 @@
 """Plans the size of a step and of the KV cache."""
 
+import logging
+from array import array
+from typing import NamedTuple
+
 import psutil
-import torch
 
 from engine.config import EngineConfig, Limits
 from engine.errors import EngineError
-from engine.models.decoder import Decoder
+from engine.request import MAX_LOGPROBS, Request, SamplingParams
+from engine.step import Seated, Step
+
+log = logging.getLogger(__name__)
 
 GIB = 1 << 30
-# Defaults. A CPU shares its memory with everything else, and gains nothing from a step in flight.
-MEMORY_FRACTION = {"cpu": 0.6, "cuda": 0.9}
-BATCHED_TOKENS = {"cpu": 512, "cuda": 8192}
-SEQUENCES = {"cpu": 256, "cuda": 512}
-STEPS_IN_FLIGHT = {"cpu": 1, "cuda": 2}
-LOGITS = {"cpu": 1 << 23, "cuda": 1 << 25}  # most that exist at once
+MARGIN = GIB // 2  # on a GPU: fragmentation, the graphs themselves, kernels loaded late
 IDLE_BYTES = GIB // 4  # host memory is only taken when touched, so unused prefixes do cost
 
 
-def plan_limits(config: EngineConfig, decoder: Decoder, max_model_len: int) -> Limits:
-    tuning, device, block_size = config.tuning, config.device, decoder.kernels.block_size
-    tokens = tuning.max_num_batched_tokens or BATCHED_TOKENS[device]
-    sequences = tuning.max_num_seqs or SEQUENCES[device]
-    size = tuning.kv_cache_gib * GIB if tuning.kv_cache_gib else _room(config, decoder, tokens)
-    blocks = min(int(size // decoder.block_bytes), sequences * -(-max_model_len // block_size))
-    if blocks < 1:
+class Defaults(NamedTuple):
+    memory_fraction: float
+    batched_tokens: int
+    sequences: int
+    steps_in_flight: int
+    logits: int  # most that exist at once
+
+
+# A CPU shares its memory with everything else, and has no idle core to overlap a step with.
+DEFAULTS = {
+    "cpu": Defaults(0.6, 512, 256, 1, 1 << 23),
+    "cuda": Defaults(0.9, 8192, 1024, 2, 1 << 26),
+}
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"
+
+
+def require_room_for_weights(config: EngineConfig, weights: int, free: int, total: int) -> None:
+    allowed = total if config.tuning.kv_cache_gib else _fraction(config) * total
+    if weights >= min(free, allowed):
         raise EngineError(
-            f"No room for a KV cache: one block takes {decoder.block_bytes / GIB:.2g} GiB, and "
-            f"{max(size, 0) / GIB:.2g} GiB are left beside {decoder.weight_bytes / GIB:.2f} GiB of "
-            "weights. Raise engine.memory_fraction or engine.kv_cache_gib, or lower dp."
+            f"The model does not fit: its weights take {gib(weights)}. The GPU has {gib(total)}, "
+            f"of which {gib(free)} is free and engine.memory_fraction allows {gib(allowed)}."
         )
-    return Limits(
-        block_size=block_size,
-        num_blocks=blocks,
-        max_idle_blocks=IDLE_BYTES // decoder.block_bytes if device == "cpu" else blocks,
-        max_num_batched_tokens=tokens,
-        max_num_seqs=sequences,
-        max_model_len=max_model_len,
-        vocab_size=decoder.spec.vocab_size,
-        steps_in_flight=config.steps_in_flight or STEPS_IN_FLIGHT[device],
-        prefix_cache=tuning.prefix_cache,
-        block_bytes=decoder.block_bytes,
-        weight_bytes=decoder.weight_bytes,
-    )
 
 
-def _room(config: EngineConfig, decoder: Decoder, tokens: int) -> float:
-    """Bytes left for the cache, from this engine's own use rather than its neighbours'."""
-    fraction = config.tuning.memory_fraction or MEMORY_FRACTION[config.device]
-    if config.device == "cpu":
-        return psutil.virtual_memory().total * fraction / config.replicas - decoder.weight_bytes
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    spec = decoder.spec
-    activations = 4 * tokens * (4 * spec.intermediate_size + 8 * spec.hidden_size)
-    scratch = 64 * LOGITS["cuda"]  # the reference sampler's sorts and sums
-    return (
-        min(total * fraction / config.replicas - decoder.weight_bytes, free) - activations - scratch
+def host_cache_bytes(config: EngineConfig, weights: int) -> float:
+    if config.tuning.kv_cache_gib:
+        return config.tuning.kv_cache_gib * GIB
+    return psutil.virtual_memory().total * _fraction(config) / config.replicas - weights
+
+
+def gpu_cache_bytes(config: EngineConfig, weights: int, peak: int, free: int, total: int) -> float:
+    """From this engine's own use, so that equal GPUs get equal caches. `free` only caps it."""
+    # Twice: the graphs keep a pool of their own, which the largest step bounds.
+    working = 2 * peak + MARGIN
+    numbers = (
+        f"The GPU has {gib(total)}, of which {gib(free)} is free beside {gib(weights)} of weights, "
+        f"and steps need {gib(working)}."
     )
+    if wanted := config.tuning.kv_cache_gib:
+        if wanted * GIB > free - working:
+            raise EngineError(f"engine.kv_cache_gib={wanted} does not fit. {numbers}")
+        return wanted * GIB
+    planned = total * _fraction(config) / config.replicas - weights - working
+    size = min(planned, free - working)
+    if size <= 0:
+        raise EngineError(
+            f"No memory is left for a KV cache. {numbers} Raise engine.memory_fraction, lower "
+            "engine.max_num_batched_tokens, or free the GPU."
+        )
+    if size < planned:
+        log.warning("The KV cache shrinks from %s to %s. %s", gib(planned), gib(size), numbers)
+    return size
+
+
+def count_blocks(size: float, limits: Limits) -> int:
+    if size < limits.block_bytes:
+        raise EngineError(
+            f"No room for a KV cache: {max(size, 0):,.0f} bytes are left beside "
+            f"{gib(limits.weight_bytes)} of weights, and a block takes {limits.block_bytes:,}. "
+            "Raise engine.memory_fraction or engine.kv_cache_gib, or lower dp."
+        )
+    usable = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size)
+    return min(int(size // limits.block_bytes), usable)
+
+
+def worst_step(limits: Limits) -> Step:
+    """The most tokens, the most draws, the longest context and the costliest settings, all in
+    block 0 of the cache."""
+    step, longest = Step(), limits.max_model_len - 1
+    params = SamplingParams(temperature=1, top_p=0.5, presence_penalty=1, logprobs=MAX_LOGPROBS)
+    chunks = min(limits.max_num_seqs, limits.max_num_batched_tokens)
+    each, spare = divmod(limits.max_num_batched_tokens, chunks)
+    for seat in range(chunks):
+        count = min(each + (seat < spare), longest)
+        # Only the first is long, or the step would take minutes.
+        end = longest if seat == 0 else max(count, min(256, longest))
+        step.tokens += [0] * count
+        step.seats.append(seat)
+        step.starts.append(end - count)
+        step.counts.append(count)
+        step.block_tables.append(array("i", [0]) * -(-end // limits.block_size))
+        step.draws.append(seat)
+        step.seated.append(Seated(seat, Request(seat, [0], params), 0, array("i", [0])))
+    return step
+
+
+def _fraction(config: EngineConfig) -> float:
+    return config.tuning.memory_fraction or DEFAULTS[config.device].memory_fraction

@@ -1,74 +1,107 @@
 """The executor for one device."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from engine.config import EngineConfig
+from engine.config import EngineConfig, Limits
 from engine.errors import EngineError
-from engine.execution.inputs import build_batch, upload
-from engine.execution.memory import LOGITS, plan_limits
-from engine.execution.sampler import Choices, choose
+from engine.execution import inputs, memory
+from engine.execution.cuda import Cuda
+from engine.execution.graphs import Graphs
+from engine.execution.sampler import Sampler
 from engine.kernels import select_kernels
+from engine.kernels.interface import Batch, Capturable
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import Decoder
-from engine.models.loader import Weights
+from engine.models.loader import RandomWeights, StoredWeights
 from engine.models.rope import rope_angles
-from engine.step import Draw, Sampled, Step
+from engine.step import Sampled, Step
 
 
 class Runner:
-    def __init__(self, config: EngineConfig) -> None:
-        checkpoint = Checkpoint(config.model, config.revision)
-        spec, length = checkpoint.spec, checkpoint.context_length(config.max_model_len)
+    def __init__(self, config: EngineConfig, cuda: Cuda | None = None) -> None:
+        checkpoint, tuning = Checkpoint(config.model, config.revision), config.tuning
         dtype = checkpoint.resolve_dtype(config.dtype, config.device)
-        self.kernels = select_kernels(config.tuning.kernels, config.device, dtype)
+        self.kernels = select_kernels(tuning.kernels, config.device, dtype, tuning.reproducible)
         self.numerics = self.kernels.numerics
-        weights = Weights(checkpoint)
-        angles = rope_angles(checkpoint.config, spec.head_dim, length)
+        self.graphs: Graphs | None = None
+        cuda = cuda or (Cuda() if config.device == "cuda" else None)
         try:
-            self.decoder = Decoder(spec, weights, angles, self.kernels)
-            self.limits = plan_limits(config, self.decoder, length)
-            self.caches = self.decoder.new_caches(self.limits.num_blocks)
+            self._load(config, checkpoint, cuda)
+            self._make_cache(config, cuda)
+            if cuda and config.graphs and isinstance(self.kernels, Capturable):
+                sizes = functools.partial(self.kernels.plan_sizes, heads=self.decoder.heads)
+                last_tokens = self.sampler.last_tokens
+                self.graphs = Graphs(cuda, self.limits, self._forward, sizes, last_tokens)
         except (torch.OutOfMemoryError, OSError) as error:
             raise EngineError(
                 f"Loading {config.model} in {dtype} and its KV cache failed: {error}"
             ) from None
-        weights.warn_of_unread()
-        self._device = self.kernels.device
-        self._last_tokens = upload(np.zeros(self.limits.max_num_seqs), np.int32, self._device)
-        self._logit_rows = max(1, LOGITS[config.device] // spec.vocab_size)
 
-    @torch.no_grad()
     def submit(self, step: Step) -> Callable[[], Sampled]:
-        hidden = self.decoder.forward(build_batch(step, self._last_tokens), self.caches)
-        draws = step.draws
-        if not draws:
+        for seated in step.seated:
+            self.sampler.seat(seated)
+        layout = inputs.layout_of(step)
+        columns = inputs.columns_of(step, layout, self.kernels, self.decoder.heads)
+        if self.graphs and self.graphs.fits(len(step.tokens)):
+            hidden = self.graphs.run(columns)
+        else:
+            hidden = self._forward(inputs.exact_batch(columns, self.sampler.last_tokens))
+        if not step.draws:
             return lambda: Sampled([], [], [])
-        wanted = [draw.request.params.logprobs for draw in draws]
-        choices = self._choose(hidden, draws, max(count or 0 for count in wanted))
-        seats = upload([draw.seat for draw in draws], np.int64, self._device)
-        self._last_tokens[seats] = choices.tokens
-        host = [tensor.to("cpu", non_blocking=True) for tensor in choices]
-        copied = torch.cuda.current_stream().record_event() if seats.is_cuda else None
+        draws = np.array(step.draws)
+        lengths = layout.starts[draws] + layout.counts[draws]
+        return self.sampler.draw(hidden, np.array(step.seats)[draws], lengths)
 
-        def wait() -> Sampled:
-            if copied:
-                copied.synchronize()
-            tokens, logprobs, top_tokens, top_logprobs = (tensor.tolist() for tensor in host)
-            top = [
-                list(zip(ids[:count], values, strict=False)) if count else None
-                for count, ids, values in zip(wanted, top_tokens, top_logprobs, strict=True)
-            ]
-            return Sampled(tokens, logprobs, top)
+    def _forward(self, batch: Batch) -> Tensor:
+        return self.decoder.forward(batch, self.caches)
 
-        return wait
+    def _load(self, config: EngineConfig, checkpoint: Checkpoint, cuda: Cuda | None) -> None:
+        spec, kernels, tuning = checkpoint.spec, self.kernels, config.tuning
+        length, defaults = (
+            checkpoint.context_length(config.max_model_len),
+            memory.DEFAULTS[config.device],
+        )
+        if cuda:
+            size = spec.weights * kernels.dtype.itemsize
+            memory.require_room_for_weights(config, size, *cuda.memory())
+        weights = (
+            RandomWeights(kernels.device) if config.random_weights else StoredWeights(checkpoint)
+        )
+        angles = rope_angles(checkpoint.config, spec.head_dim, length)
+        self.decoder = decoder = Decoder(spec, weights, angles, kernels)
+        weights.warn_of_unread()
+        self.limits = Limits(
+            block_size=kernels.block_size,
+            num_blocks=1,  # until the cache is sized
+            max_idle_blocks=memory.IDLE_BYTES // decoder.block_bytes,
+            max_num_batched_tokens=tuning.max_num_batched_tokens or defaults.batched_tokens,
+            max_num_seqs=tuning.max_num_seqs or defaults.sequences,
+            max_model_len=length,
+            vocab_size=spec.vocab_size,
+            steps_in_flight=config.steps_in_flight or defaults.steps_in_flight,
+            prefix_cache=tuning.prefix_cache,
+            block_bytes=decoder.block_bytes,
+            weight_bytes=decoder.weight_bytes,
+        )
+        slice_rows = max(1, defaults.logits // spec.vocab_size)
+        self.sampler = Sampler(kernels, decoder.logits, self.limits.max_num_seqs, slice_rows)
 
-    def _choose(self, hidden: torch.Tensor, draws: list[Draw], top: int) -> Choices:
-        """In slices, so that the logits of a whole step never exist at once."""
-        top, slices = min(top, self.limits.vocab_size), []
-        for first in range(0, len(draws), self._logit_rows):
-            rows = slice(first, first + self._logit_rows)
-            slices.append(choose(self.kernels, self.decoder.logits(hidden[rows]), draws[rows], top))
-        return Choices(*map(torch.cat, zip(*slices, strict=True)))
+    def _make_cache(self, config: EngineConfig, cuda: Cuda | None) -> None:
+        limits = self.limits
+        if cuda:
+            # This step also compiles each kernel that loading has not.
+            self.caches = self.decoder.new_caches(1)
+            peak = cuda.peak_of(lambda: self.submit(memory.worst_step(limits)))
+            size = memory.gpu_cache_bytes(config, limits.weight_bytes, peak, *cuda.memory())
+        else:
+            size = memory.host_cache_bytes(config, limits.weight_bytes)
+        blocks = memory.count_blocks(size, limits)
+        idle = blocks if cuda else limits.max_idle_blocks
+        self.limits = dataclasses.replace(limits, num_blocks=blocks, max_idle_blocks=idle)
+        self.caches = self.decoder.new_caches(blocks)

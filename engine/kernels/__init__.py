@@ -1,6 +1,13 @@
 """The arithmetic. Each back end implements `interface.Kernels`."""
 
+import importlib.util
 import logging
+import os
+import shutil
+import sysconfig
+from pathlib import Path
+
+import torch
 
 from engine.errors import EngineError
 from engine.kernels.cpu import CpuKernels, library
@@ -9,16 +16,43 @@ from engine.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
-NOT_BUILT = "The CPU kernels are not built: install g++ (or clang with OpenMP) and reinstall."
+
+def select_kernels(name: str, device: str, dtype: str, reproducible: bool = True) -> Kernels:
+    """`auto` falls back to the reference kernels and says so. A named back end runs or fails."""
+    if name == "reference":
+        return ReferenceKernels(dtype, device)
+    tuned = name if name != "auto" else "cpu" if device == "cpu" else "triton"
+    if obstacle := (_cpu_obstacle if tuned == "cpu" else _triton_obstacle)(device):
+        if name != "auto":
+            raise EngineError(f"engine.kernels={name} cannot run: {obstacle}.")
+        log.warning("The slow reference kernels run, since %s.", obstacle)
+        return ReferenceKernels(dtype, device)
+    if tuned == "cpu":
+        return CpuKernels(dtype, library.usable_builds()[0])
+    from engine.kernels.triton import TritonKernels
+
+    return TritonKernels(dtype, device, reproducible)
 
 
-def select_kernels(name: str, device: str, dtype: str) -> Kernels:
-    if name == "cpu" and device != "cpu":
-        raise EngineError("engine.kernels=cpu needs device=cpu.")
-    if name != "reference" and device == "cpu":
-        if builds := library.usable_builds():
-            return CpuKernels(dtype, builds[0])
-        if name == "cpu":
-            raise EngineError(NOT_BUILT)
-        log.warning("%s Until then the slow reference kernels run.", NOT_BUILT)
-    return ReferenceKernels(dtype, device)
+def _cpu_obstacle(device: str) -> str | None:
+    if device != "cpu":
+        return "the CPU kernels need device=cpu"
+    if not library.usable_builds():
+        return "the CPU kernels are not built; install g++ (or clang with OpenMP) and reinstall"
+    return None
+
+
+def _triton_obstacle(device: str) -> str | None:
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed; pip install triton"
+    if device == "cpu":
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        return None if interpreted else "Triton needs a GPU, or TRITON_INTERPRET=1"
+    if (capability := torch.cuda.get_device_capability()) < (8, 0):
+        return "this GPU is sm_{}{}, and Triton uses tensor cores from sm_80 on".format(*capability)
+    # Triton compiles a small C launcher at its first use.
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "gcc", "clang"))):
+        return "Triton needs a C compiler; install gcc or set CC"
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python.h; install Python's development headers"
+    return None

@@ -1,24 +1,36 @@
 """What a kernel back end provides. Activations are [tokens, width] tensors."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from engine.config import Numerics
 
+NO_WINDOW = 1 << 30
+
+
+class Layout(NamedTuple):
+    """A step on the host. Each chunk is some consecutive tokens of one sequence."""
+
+    starts: np.ndarray  # [chunks] the position of its first token
+    counts: np.ndarray  # [chunks]
+    tables: np.ndarray  # [chunks] where its block table starts in `blocks`
+    blocks: np.ndarray
+
 
 @dataclass(frozen=True)
 class Batch:
-    """A step on the device, as int32 tensors."""
+    """A step on the device, as int32 tensors. In a graph, padding has position -1."""
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     tables: Tensor  # [tokens] where the block table of the token's sequence starts in `blocks`
     blocks: Tensor  # every sequence's block table, end to end
-    chunk_ends: Tensor  # [sequences] one past each sequence's last token
     wanted: Tensor  # [draws] the tokens whose logits are needed
+    plan: list[Tensor]  # what the back end's `plan` returned
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,10 @@ class Heads:
     queries: int
     kv: int
     dim: int
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.kv
 
 
 @dataclass(frozen=True)
@@ -52,6 +68,9 @@ class Kernels(Protocol):
 
     def new_cache(self, blocks: int, heads: Heads) -> Tensor:
         """One layer's cache, indexed by block first. Unwritten entries may hold anything."""
+
+    def plan(self, layout: Layout, heads: Heads) -> list[np.ndarray]:
+        """Whatever integers `attention` needs besides, worked out once for all layers."""
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
 
@@ -80,8 +99,10 @@ class Kernels(Protocol):
         `angles` is float32 [position, cosines then sines]. `qkv` may be overwritten.
         """
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
-        """Each token attends to the cached positions up to its own."""
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int
+    ) -> Tensor:
+        """Each token attends to the last `window` cached positions, up to and with its own."""
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         """What log-softmax subtracts from each float32 row. Not finite if the row is broken."""
@@ -94,3 +115,11 @@ class Kernels(Protocol):
         cumulative probability, in id order, passes the uniform number. Temperature 0 takes the
         first best token.
         """
+
+
+@runtime_checkable
+class Capturable(Protocol):
+    """A back end that can run in a CUDA graph: it reads nothing back, and skips padding."""
+
+    def plan_sizes(self, tokens: int, chunks: int, heads: Heads) -> list[int]:
+        """The most integers that each array of a plan can have. Zeros are padding."""

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from engine.config import Numerics
-from engine.kernels.interface import Batch, Heads, Matrix
+from engine.kernels.interface import Batch, Heads, Layout, Matrix
 
 GATHERED_KEYS = 1 << 16  # most cache entries copied for one attention call
-QUERY_ROWS = 256  # most queries of one sequence in it
+SCORES = 1 << 20  # and most for each head
 
 
 class ReferenceKernels:
@@ -25,7 +26,7 @@ class ReferenceKernels:
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
-        return Matrix(weight.to(self.device, self.dtype, copy=True), bias, len(weight))
+        return Matrix(weight.to(self.device, self.dtype, copy=True).contiguous(), bias, len(weight))
 
     def block_bytes(self, heads: Heads) -> int:
         return self.block_size * 2 * heads.kv * heads.dim * self.dtype.itemsize
@@ -33,6 +34,9 @@ class ReferenceKernels:
     def new_cache(self, blocks: int, heads: Heads) -> Tensor:
         shape = (blocks, self.block_size, 2, heads.kv, heads.dim)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def plan(self, layout: Layout, heads: Heads) -> list[np.ndarray]:
+        return [layout.counts.cumsum()]
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return table.data[tokens]
@@ -68,7 +72,9 @@ class ReferenceKernels:
         cache[self._locate(batch, batch.tables, batch.positions)] = torch.stack((k, v), dim=1)
         return q.flatten(1)
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int
+    ) -> Tensor:
         queries = queries.unflatten(1, (heads.queries, heads.dim))
         out = torch.empty_like(queries)
         for rows, length in _rectangles(batch):
@@ -79,12 +85,13 @@ class ReferenceKernels:
             # A NaN would get through the mask, to a prefix that other rows share. So it is
             # cleared, and then given to the tokens that really see it.
             broken = ~entries.isfinite().flatten(2).all(-1)
-            sees_broken = broken.cumsum(1).gather(1, positions.long()) > 0
+            behind = positions[:, :, None] - keys
+            mask = (behind >= 0) & (behind < window)
+            sees_broken = (mask & broken[:, None]).any(-1)
             q, k, v = (
                 x.transpose(1, 2) for x in (queries[rows], *entries.nan_to_num_(0, 0, 0).unbind(2))
             )
-            mask = keys <= positions[:, None, :, None]
-            result = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+            result = F.scaled_dot_product_attention(q, k, v, mask[:, None], enable_gqa=True)
             out[rows] = result.transpose(1, 2).masked_fill(sees_broken[..., None, None], torch.nan)
         return out.flatten(1)
 
@@ -127,14 +134,15 @@ def _rectangles(batch: Batch) -> Iterator[tuple[Tensor, int]]:
 
     Decodes of similar length go in one call, which is what makes this usable on a GPU.
     """
-    ends, positions = batch.chunk_ends.tolist(), batch.positions.tolist()
+    ends, positions = batch.plan[0].tolist(), batch.positions.tolist()
     alike = defaultdict(list)
     for start, end in zip([0, *ends], ends, strict=False):
-        for first in range(start, end, QUERY_ROWS):
-            rows = range(first, min(end, first + QUERY_ROWS))
+        step = max(1, SCORES // (positions[end - 1] + 1))
+        for first in range(start, end, step):
+            rows = range(first, min(end, first + step))
             alike[len(rows), positions[rows[-1]].bit_length()].append(rows)
     for (count, _), chunks in alike.items():
         length = max(positions[rows[-1]] for rows in chunks) + 1
-        most = max(1, GATHERED_KEYS // (length * count))
+        most = max(1, min(GATHERED_KEYS, SCORES // count) // length)
         for part in torch.tensor(chunks, device=batch.positions.device).split(most):
             yield part, length

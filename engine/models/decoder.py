@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Batch, Heads, Kernels, Matrix
+from engine.kernels.interface import NO_WINDOW, Batch, Heads, Kernels, Matrix
 from engine.models.loader import Weights
 from engine.models.spec import Spec
 
@@ -15,6 +15,7 @@ class Layer:
     attention_norm: Tensor
     qkv: Matrix
     qk_norms: tuple[Tensor, Tensor] | None
+    window: int
     attention_out: Matrix
     mlp_norm: Tensor
     gate_up: Matrix
@@ -55,7 +56,7 @@ class Decoder:
         for layer, cache in zip(self.layers, caches, strict=True):
             x = k.linear(k.add_norm(residual, update, layer.attention_norm, eps), layer.qkv)
             x = k.rope_and_store(x, cache, batch, self.heads, self.angles, layer.qk_norms, eps)
-            x = k.attention(x, cache, batch, self.heads)
+            x = k.attention(x, cache, batch, self.heads, layer.window)
             if layer is self.layers[-1]:  # the other tokens have left all that is needed of them
                 x, residual = x[batch.wanted], residual[batch.wanted]
             x = k.add_norm(residual, k.linear(x, layer.attention_out), layer.mlp_norm, eps)
@@ -77,6 +78,7 @@ class Decoder:
                 if spec.qk_norm
                 else None
             ),
+            window=spec.windows[i] or NO_WINDOW,
             attention_out=self._matrix(i, q, spec.attention_out_bias, attention_out=width),
             mlp_norm=self._norm(i, "mlp_norm", width),
             gate_up=self._matrix(i, width, spec.mlp_bias, gate=inner, up=inner),

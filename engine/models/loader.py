@@ -2,7 +2,9 @@
 
 import logging
 from pathlib import Path
+from typing import Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -12,7 +14,33 @@ from engine.models.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 
-class Weights:
+class Weights(Protocol):
+    def has(self, module: str) -> bool: ...
+
+    def read(self, module: str, layer: int | None, kind: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def warn_of_unread(self) -> None: ...
+
+
+class RandomWeights:
+    """For checks and benchmarks. Scaled so that activations stay near 1, as in a real model."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def has(self, module: str) -> bool:
+        return False
+
+    def read(self, module: str, layer: int | None, kind: str, shape: tuple[int, ...]) -> Tensor:
+        mean, spread = (0, shape[1] ** -0.5) if len(shape) == 2 else (int(kind == "weight"), 0.1)
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+        return tensor.normal_(mean, spread, generator=self._generator)
+
+    def warn_of_unread(self) -> None:
+        pass
+
+
+class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._files: dict[str, Path] = {}

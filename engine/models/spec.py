@@ -16,10 +16,22 @@ class Spec:
     head_dim: int
     norm_eps: float
     tied_head: bool
+    windows: tuple[int | None, ...]  # for each layer, the positions that a token sees
     qkv_bias: bool = False
     attention_out_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of one layer."""
+        heads = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden_size * (heads + 3 * self.intermediate_size)
+
+    @property
+    def weights(self) -> int:
+        tables = (1 if self.tied_head else 2) * self.vocab_size * self.hidden_size
+        return self.layers * self.layer_weights + tables
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ Order is kept because the kernels read a shared prefix once for neighbours in th
 """
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from engine.config import Limits
 from engine.errors import CacheTooSmall
 from engine.scheduling.blocks import BlockPool
 from engine.scheduling.sequence import Sequence
-from engine.step import Draw, Step
+from engine.step import Seated, Step
 
 
 @dataclass
@@ -33,16 +34,34 @@ class Scheduler:
     def schedule(self) -> tuple[Step, list[Sequence]]:
         """The next step, and the sequence behind each of its draws."""
         step, drawn = Step(), list[Sequence]()
-        budget = self.limits.max_num_batched_tokens
-        preemptions = self.stats.preemptions
-        for sequence in list(self.running):
-            if budget == 0 or sequence.seat is None:  # the rest were just preempted
+        budget, size = self.limits.max_num_batched_tokens, self.limits.block_size
+        # This loop is most of the host's work in a step, so its common path makes no call.
+        for sequence in self._candidates(step):
+            start, end, seat = sequence.computed, sequence.length, sequence.seat
+            in_flight = end > len(sequence.tokens)
+            if seat is None or end == sequence.max_length or (in_flight and sequence.needs_history):
+                continue
+            if end > len(sequence.blocks) * size and not self._grow(sequence):
+                continue
+            if end - start > budget:
+                end = start + budget
+            else:
+                step.draws.append(len(step.seats))
+                drawn.append(sequence)
+                sequence.length += 1
+            if in_flight:
+                step.tokens.append(~seat)
+            else:
+                step.tokens += sequence.tokens[start:end]
+            if start < sequence.prompt_length:
+                self._publish(sequence, start, min(end, sequence.prompt_length))
+            step.seats.append(seat)
+            step.starts.append(start)
+            step.counts.append(end - start)
+            step.block_tables.append(sequence.blocks)
+            sequence.computed = end
+            if not (budget := budget - (end - start)):
                 break
-            sits_out = sequence.needs_history and sequence.in_flight
-            if sequence.length < sequence.max_length and not sits_out and self._grow(sequence):
-                budget -= self._advance(sequence, budget, step, drawn)
-        while budget and self.stats.preemptions == preemptions and (admitted := self._admit()):
-            budget -= self._advance(admitted, budget, step, drawn)
         self.stats.steps += bool(step.counts)
         self.stats.peak_blocks = max(self.stats.peak_blocks, self.pool.size - self.pool.free)
         return step, drawn
@@ -52,47 +71,26 @@ class Scheduler:
         sequence.finished = True
         self._unseat(sequence)
 
-    def _advance(self, sequence: Sequence, budget: int, step: Step, drawn: list[Sequence]) -> int:
-        """Adds the sequence's next chunk to the step, and returns its size."""
-        assert sequence.seat is not None
-        start, prompt_length = sequence.computed, len(sequence.request.prompt)
-        end = sequence.computed = min(sequence.length, start + budget)
-        if sequence.in_flight:
-            step.tokens.append(~sequence.seat)
-        else:
-            step.tokens.extend(sequence.tokens[start:end])
-        if start < prompt_length:
-            self.stats.computed_prompt_tokens += min(end, prompt_length) - start
-            self._publish(sequence, start, min(end, prompt_length))
-        if end == sequence.length:
-            step.draws.append(
-                Draw(
-                    len(step.counts),
-                    sequence.seat,
-                    sequence.request,
-                    sequence.stream,
-                    end - prompt_length,
-                    sequence.tokens,
-                )
-            )
-            drawn.append(sequence)
-            sequence.length += 1
-        step.starts.append(start)
-        step.counts.append(end - start)
-        step.block_tables.append(sequence.blocks)
-        return end - start
+    def _candidates(self, step: Step) -> Iterator[Sequence]:
+        """The running sequences, then waiting ones, each admitted only when it is asked for."""
+        preemptions = self.stats.preemptions
+        yield from list(self.running)
+        while self.stats.preemptions == preemptions and (sequence := self._admit()):
+            assert sequence.seat is not None
+            seated = Seated(sequence.seat, sequence.request, sequence.stream, sequence.tokens)
+            step.seated.append(seated)
+            yield sequence
 
     def _publish(self, sequence: Sequence, start: int, end: int) -> None:
-        """Offers blocks to this very step. A scheduled chunk is never taken back, and every layer
-        writes all of its KV before reading any."""
+        """Offers prompt blocks to this very step. A scheduled chunk is never taken back, and every
+        layer writes all of its KV before reading any."""
+        self.stats.computed_prompt_tokens += end - start
         size = self.limits.block_size
         for index in range(start // size, end // size):
             self.pool.publish(sequence.blocks[index], sequence.digests[index])
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Finds room for the sequence's last token, preempting the youngest until there is."""
-        if sequence.length <= len(sequence.blocks) * self.limits.block_size:
-            return True
+        """Gives the sequence one more block, preempting the youngest until there is one."""
         while (blocks := self.pool.acquire([], 1)) is None:
             youngest = next(reversed(self.running))
             self._unseat(youngest)

@@ -19,6 +19,7 @@ class Sequence:
         self.stream = draws.stream(request.seed, sample)
         self.digests = digests  # of the prompt's full blocks
         self.tokens = array("i", request.prompt)  # those that have reached the host
+        self.prompt_length = len(self.tokens)
         self.length = len(self.tokens)  # counts tokens still in flight too
         self.max_length = min(self.length + (params.max_tokens or max_model_len), max_model_len)
         self.needs_history = params.penalised

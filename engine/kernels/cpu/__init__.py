@@ -4,13 +4,14 @@ import contextlib
 import math
 import mmap
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from engine.config import Numerics
 from engine.kernels.cpu import library
-from engine.kernels.interface import Batch, Heads, Matrix
+from engine.kernels.interface import Batch, Heads, Layout, Matrix
 
 VERSION = "1"  # raise it with any change that moves a bit
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -42,6 +43,9 @@ class CpuKernels:
 
     def new_cache(self, blocks: int, heads: Heads) -> Tensor:
         return _huge_pages((blocks, self.block_bytes(heads) // 4), torch.float32)
+
+    def plan(self, layout: Layout, heads: Heads) -> list[np.ndarray]:
+        return []
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         out = torch.empty(len(tokens), table.data.shape[1])
@@ -82,11 +86,13 @@ class CpuKernels:
         self._call("rope_and_store", tensors + (norms or (None, None)), *sizes, eps)
         return qkv[:, : heads.queries * heads.dim]
 
-    def attention(self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads) -> Tensor:
+    def attention(
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int
+    ) -> Tensor:
         out = torch.empty(queries.shape)
         tensors = (out, queries, cache, batch.blocks, batch.tables, batch.positions)
         sizes = (out.shape[0], queries.stride(0), heads.queries, heads.kv, heads.dim)
-        self._call("attention", tensors, *sizes, heads.dim**-0.5)
+        self._call("attention", tensors, *sizes, window, heads.dim**-0.5)
         return out
 
     def logsumexp(self, logits: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ KERNELS = {
     "pack": "ppiiii",
     "linear": "ppppiiiii",
     "embed": "pppiiii",
-    "attention": "ppppppiiiiidi",
+    "attention": "ppppppiiiiiidi",
     "add_norm": "ppppiidi",
     "rope_and_store": "ppppppppiiiidi",
     "gated_silu": "ppiii",

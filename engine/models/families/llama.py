@@ -24,7 +24,8 @@ MODULES = {
 def llama_like(config: Any, **differences: bool) -> Spec:
     if config.hidden_act not in ("silu", "swish"):
         raise EngineError(f"hidden_act={config.hidden_act} is not supported, only silu.")
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention"}:
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    if other := set(kinds) - {"full_attention", "sliding_attention"}:
         raise EngineError(f"Layers of type {', '.join(sorted(other))} are not supported.")
     heads = config.num_attention_heads
     return Spec(
@@ -37,6 +38,9 @@ def llama_like(config: Any, **differences: bool) -> Spec:
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
         norm_eps=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
+        windows=tuple(
+            None if kind == "full_attention" else config.sliding_window for kind in kinds
+        ),
         **differences,
     )
 

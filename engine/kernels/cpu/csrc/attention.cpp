@@ -15,9 +15,9 @@ constexpr i64 SPAN = 64;                // positions over which tables are compa
 constexpr i64 TASK_ROWS = 48;           // query rows in a task
 constexpr i64 TASK_SCORES = 1 << 20;    // bounds a thread's scratch in long contexts
 
-// `tokens` neighbours that all see the same `keys` cache entries from `position` on.
+// `tokens` neighbours that all see the same entries [skipped, keys) of the span at `position`.
 struct Run {
-  i64 token, tokens, position, keys;
+  i64 token, tokens, position, skipped, keys;
 };
 
 // Per thread, and kept between calls.
@@ -43,7 +43,14 @@ struct Task {
   const Cache& cache;
   const i32 *positions, *tables;  // of this task's tokens
   i64 tokens, head, group;        // `group` query heads share the KV head
+  i64 window;
   std::vector<Run>& runs;
+
+  i64 oldest(i64 token) const { return std::max<i64>(0, positions[token] + 1 - window); }
+
+  i64 hidden(i64 token, i64 position) const {
+    return std::clamp<i64>(oldest(token) - position, 0, SPAN);
+  }
 
   i64 visible(i64 token, i64 position) const {
     return std::clamp<i64>(positions[token] + 1 - position, 0, SPAN);
@@ -51,7 +58,7 @@ struct Task {
 
   bool joins(const Run& run, i64 token) const {
     auto table = [&](i64 t) { return cache.blocks + tables[t] + run.position / BLOCK; };
-    return visible(token, run.position) == run.keys &&
+    return visible(token, run.position) == run.keys && hidden(token, run.position) == run.skipped &&
            std::equal(table(token), table(token) + ceil_div(run.keys, BLOCK), table(run.token));
   }
 
@@ -59,8 +66,8 @@ struct Task {
     runs.clear();
     for (i64 position = 0; position < longest; position += SPAN)
       for (i64 token = 0; token < tokens;) {
-        Run run = {token++, 1, position, visible(run.token, position)};
-        if (run.keys == 0) continue;
+        Run run = {token++, 1, position, hidden(run.token, position), visible(run.token, position)};
+        if (run.skipped == run.keys) continue;
         for (; token < tokens && joins(run, token); token++) run.tokens++;
         runs.push_back(run);
       }
@@ -102,13 +109,13 @@ struct Task {
       std::swap(values, next);
       find_values(after(run), next);
       for (i64 d = 0; d < cache.head_dim; d += PANEL) {
-        auto fetch = [values, at = d * BLOCK](i64 i) {
+        auto fetch = [values = values + run.skipped, at = d * BLOCK](i64 i) {
           return Pair{load(values[i] + at), load(values[i] + at + LANES)};
         };
         auto ahead = [next, at = d * BLOCK](i64 i) { __builtin_prefetch(next[i] + at); };
         Rows target = sums.at(run.token * group, d);
-        tiles(run.tokens * group, weights.at(run.token * group, run.position), fetch, ahead,
-              run.keys, run.position ? target : ZEROS, target);
+        tiles(run.tokens * group, weights.at(run.token * group, run.position + run.skipped), fetch,
+              ahead, run.keys - run.skipped, target, target);
       }
     }
   }
@@ -129,8 +136,11 @@ struct Task {
                      [scale](float q) { return q * scale; });
     find_runs(longest);
     score(queries, scores);
-    for (i64 row = 0; row < rows; row++)
-      totals[row] = exponentiate(scores[row], positions[row / group] + 1);
+    for (i64 row = 0; row < rows; row++) {
+      const i64 first = oldest(row / group);
+      totals[row] = exponentiate(scores[row] + first, positions[row / group] + 1 - first);
+    }
+    std::fill(sums[0], sums[rows], 0.f);
     weigh(scores, sums);
     for (i64 row = 0; row < rows; row++)
       std::transform(sums[row], sums[row] + dim, place(out, row),
@@ -143,7 +153,8 @@ struct Task {
 // `tables[t]` is where token t's block table starts in `blocks`.
 EXPORT void attention(float* out, float* queries, float* pages, const i32* blocks,
                       const i32* tables, const i32* positions, i64 tokens, i64 query_stride,
-                      i64 heads, i64 kv_heads, i64 head_dim, double scale, i64 threads) {
+                      i64 heads, i64 kv_heads, i64 head_dim, i64 window, double scale,
+                      i64 threads) {
   const Cache cache = {pages, blocks, kv_heads, head_dim};
   const i64 group = heads / kv_heads;
   const i64 longest = *std::max_element(positions, positions + tokens) + 1;
@@ -154,8 +165,9 @@ EXPORT void attention(float* out, float* queries, float* pages, const i32* block
     for (i64 first = 0; first < tokens; first += size) {
       thread_local Scratch scratch;
       const i64 count = std::min(size, tokens - first), column = head * group * head_dim;
-      Task{cache, positions + first, tables + first, count, head, group, scratch.runs}.attend(
-          Rows{queries, query_stride}.at(first, column),
-          Rows{out, heads * head_dim}.at(first, column), scale * LOG2_E, scratch.floats);
+      Task task = {cache, positions + first, tables + first, count, head, group, window,
+                   scratch.runs};
+      task.attend(Rows{queries, query_stride}.at(first, column),
+                  Rows{out, heads * head_dim}.at(first, column), scale * LOG2_E, scratch.floats);
     }
 }

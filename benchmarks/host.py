@@ -1,0 +1,80 @@
+"""The host's time for a decode step, with a device that does nothing: `python -m benchmarks.host`.
+
+Everything that a GPU worker does on the host is timed, except launching the kernels.
+"""
+
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from engine import Engine, EngineConfig, Tuning
+from engine.bench import SHAPES, Case, make_requests
+from engine.execution.cuda import Cuda
+from engine.execution.runner import Runner
+
+SEQUENCES, STEPS = 512, 300
+# Llama-3.1-8B's heads, which decide the attention plan, on as small a model as will do.
+MODEL = SHAPES["llama-3.1-8b"] | {"head_dim": 16, "num_hidden_layers": 1}
+MODEL |= {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32}
+
+
+class NullCuda(Cuda):
+    def __init__(self) -> None:
+        pass
+
+    def memory(self) -> tuple[int, int]:
+        return 1 << 33, 1 << 33
+
+    def peak_of(self, work: Callable[[], object]) -> int:
+        return 0
+
+    def capture(self, work: Callable[[], Tensor]) -> tuple[Callable[[], None], Tensor]:
+        return lambda: None, work()
+
+
+def null_launch(kernel: Any, grid: Any, out: Tensor, *_: Any, **__: Any) -> None:
+    if out.dim() == 1 or out.shape[1] == MODEL["vocab_size"]:
+        out.zero_()  # tokens and logits must be valid
+
+
+def milliseconds(folder: str, case: Case) -> list[float]:
+    tuning = Tuning(kernels="triton", max_num_seqs=SEQUENCES, max_num_batched_tokens=8192)
+    config = EngineConfig(
+        folder, None, "cpu", "float16", None, tuning, steps_in_flight=2, random_weights=True
+    )
+    engine, times = Engine(Runner(config, NullCuda())), list[float]()
+    for request in make_requests(case, MODEL["vocab_size"], seed=0):
+        engine.add(request)
+    while len(times) < STEPS:
+        start = time.perf_counter()
+        if len(engine.step()) == SEQUENCES:
+            times.append(1000 * (time.perf_counter() - start))
+    return times
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict("os.environ", TRITON_INTERPRET="1"),
+        mock.patch("engine.kernels.triton.launch", null_launch),
+    ):
+        Path(folder, "config.json").write_text(json.dumps(MODEL))
+        for case in (Case(0, 1000, 1000, SEQUENCES), Case(2048, 64, 1000, SEQUENCES)):
+            times = milliseconds(folder, case)
+            print(
+                f"{SEQUENCES} sequences of {case.shared} shared and {case.input} own tokens: "
+                f"median {statistics.median(times):.2f} ms, mean {statistics.mean(times):.2f} ms"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""CUDA graphs of the forward pass, over a ladder of sizes. Any mix of chunks and decodes fits."""
+
+import bisect
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.config import Limits
+from engine.execution import inputs
+from engine.execution.cuda import Cuda
+from engine.execution.transfer import staged
+from engine.kernels.interface import Batch
+
+LARGEST = 2048  # tokens; a larger step runs long enough to hide its launches
+
+
+def ladder(most: int) -> list[int]:
+    """From 32 tokens on, padding is under a fifth."""
+    sizes = [1, 2, 4, 8, 16, 24]
+    while sizes[-1] < most:
+        sizes.append(sizes[-1] + max(8, 1 << sizes[-1].bit_length() - 3))
+    return [*(size for size in sizes if size < most), most]
+
+
+class Graph(NamedTuple):
+    sizes: list[int]  # of its input columns
+    replay: Callable[[], None]
+    hidden: Tensor
+
+
+class Graphs:
+    """A capture freezes addresses and shapes, so all that varies is read from one fixed buffer."""
+
+    def __init__(
+        self,
+        cuda: Cuda,
+        limits: Limits,
+        forward: Callable[[Batch], Tensor],
+        plan_sizes: Callable[[int, int], list[int]],
+        last_tokens: Tensor,
+    ) -> None:
+        def column_sizes(tokens: int) -> list[int]:
+            chunks = min(tokens, limits.max_num_seqs)
+            blocks = chunks * -(-limits.max_model_len // limits.block_size)
+            return [tokens, tokens, tokens, chunks, *plan_sizes(tokens, chunks), blocks]
+
+        def run(sizes: list[int]) -> Tensor:
+            return forward(inputs.unpack(self._buffer, sizes, last_tokens))
+
+        self._ladder = ladder(min(LARGEST, limits.max_num_batched_tokens))
+        room = inputs.packed_size(column_sizes(self._ladder[-1]))
+        self._buffer = torch.zeros(room, dtype=torch.int32, device=last_tokens.device)
+        self._graphs: dict[int, Graph] = {}
+        for tokens in reversed(self._ladder):  # the largest first, so that the rest fit its memory
+            sizes = column_sizes(tokens)
+            self._fill([np.empty(0)] * len(sizes), sizes)  # all padding: no cache entry is written
+            self._graphs[tokens] = Graph(sizes, *cuda.capture(functools.partial(run, sizes)))
+
+    def fits(self, tokens: int) -> bool:
+        return tokens <= self._ladder[-1]
+
+    def run(self, columns: list[np.ndarray]) -> Tensor:
+        """The hidden states, with padding after them. The next replay overwrites them."""
+        graph = self._graphs[self._ladder[bisect.bisect_left(self._ladder, len(columns[0]))]]
+        self._fill(columns, graph.sizes)
+        graph.replay()
+        return graph.hidden
+
+    def _fill(self, columns: list[np.ndarray], sizes: list[int]) -> None:
+        packed = staged(inputs.pack(columns, sizes), np.int32, self._buffer.device)
+        self._buffer[: len(packed)].copy_(packed, non_blocking=True)

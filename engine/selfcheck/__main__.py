@@ -1,0 +1,78 @@
+"""Checks each tuned kernel against the reference on this device, then batch against alone, graph
+against eager, and overlap on against off. It goes on after a failure."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from engine.config import EngineConfig, Tuning
+from engine.errors import EngineError
+from engine.kernels import select_kernels
+from engine.selfcheck.kernels import FULL, against_pieces, against_reference, cases
+from engine.selfcheck.steps import StepChecks
+
+Check = tuple[str, Callable[[], None]]
+
+
+def checks(config: EngineConfig, dtypes: list[str], folder: Path) -> Iterator[Check]:
+    for dtype in dtypes:
+        kernels = select_kernels(config.tuning.kernels, config.device, dtype)
+        for name, case in cases(FULL):
+            yield (
+                f"{name}, {dtype}: against the reference",
+                partial(against_reference, case, kernels),
+            )
+            yield (
+                f"{name}, {dtype}: batch against alone",
+                partial(against_pieces, case, kernels, FULL.pieces),
+            )
+    yield from StepChecks(folder, config).all()
+
+
+def run_all(checks: Iterable[Check]) -> list[dict[str, Any]]:
+    results = []
+    for name, check in checks:
+        start, error = time.perf_counter(), None
+        try:
+            check()
+        except Exception as failure:
+            error = f"{type(failure).__name__}: {failure}"
+        print(f"FAILED {name}\n{error}" if error else f"ok     {name}", flush=True)
+        results.append({"name": name, "error": error, "seconds": time.perf_counter() - start})
+    return results
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m engine.selfcheck", description=__doc__)
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
+    parser.add_argument("--json", type=Path, default=Path("outputs/selfcheck.json"))
+    args = parser.parse_args(argv)
+    on_gpu = args.device == "cuda"
+    dtypes = ["bfloat16", "float16"] if on_gpu else ["float32"]
+    tuning = Tuning(kernels="triton" if on_gpu else "cpu")
+    try:
+        numerics = select_kernels(tuning.kernels, args.device, dtypes[0]).numerics
+    except EngineError as error:
+        sys.exit(f"Error: {error}")
+    with tempfile.TemporaryDirectory() as folder:
+        config = EngineConfig(folder, device=args.device, dtype=dtypes[0], tuning=tuning)
+        results = run_all(checks(config, dtypes, Path(folder)))
+    failed = [result["name"] for result in results if result["error"]]
+    report = {"numerics": vars(numerics), "torch": torch.__version__, "failed": failed}
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    args.json.write_text(json.dumps(report | {"checks": results}, indent=1))
+    print(f"{len(failed)} of {len(results)} checks failed on {numerics.device}: {args.json}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

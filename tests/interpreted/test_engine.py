@@ -1,0 +1,117 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import pipeline
+from engine import Engine, EngineConfig, Request, SamplingParams, Tuning
+from engine.execution.runner import Runner
+from engine.kernels import triton as kernels
+from tests.doubles import FakeCuda
+from tests.test_command import COMMAND
+from tests.test_engine import edit_weights, generate, load
+from tests.test_job import summary
+from tests.tiny import largest_error, load_reference, save_tiny
+
+
+def test_a_whole_job_matches_transformers(tmp_path, jsonl):
+    window = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+    model = save_tiny(tmp_path / "model", "qwen3", head_dim=16, attention_bias=True, **window)
+    prompts = [[*range(10, 30), 40], [*range(10, 30), 41, 42], [9]]
+    job = [
+        f"model={model}",
+        f"data={jsonl([{'prompt': p} for p in prompts])}",
+        f"output={tmp_path}/out",
+    ]
+    job += ["engine.kernels=triton", "engine.max_num_batched_tokens=13", "sampling.max_tokens=4"]
+    assert os.environ["TRITON_INTERPRET"] == "1"
+    subprocess.run([*COMMAND, *job, "sampling.temperature=1", "sampling.logprobs=0"], check=True)
+    assert summary(tmp_path / "out")["kernels"] == "triton"
+    rows, reference = pipeline.load(tmp_path / "out"), load_reference(model)
+    for prompt, tokens, logprobs in zip(prompts, rows.token_ids, rows.token_logprobs, strict=True):
+        assert largest_error(reference, prompt, tokens.tolist(), logprobs.tolist()) < 1e-4
+
+
+@pytest.mark.parametrize("poison", [torch.nan, 1e5], ids=["NaN", "overflow"])
+def test_a_broken_row_leaves_those_that_share_its_prefix_intact(tmp_path, poison):
+    sound = save_tiny(tmp_path / "sound", num_key_value_heads=1)
+    broken = shutil.copytree(sound, tmp_path / "broken")
+    edit_weights(broken, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(poison))
+    jobs = [Request(last, [8] * 16 + [last], SamplingParams(max_tokens=1)) for last in (9, 10)]
+    found, expected = (
+        generate(load(m, "float16", kernels="triton"), jobs) for m in (broken, sound)
+    )
+    assert found[9, 0][0].finish == "error" and found[10, 0] == expected[10, 0]
+
+
+class Tape(TorchDispatchMode):
+    """Records like a graph: tensors by address and everything else by value, with nothing run
+    again on the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        assert all(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(result)), "a read-back"
+
+        def again():
+            new = function(*args, **kwargs or {})
+            for old, fresh in zip(tree_leaves(result), tree_leaves(new), strict=True):
+                if "empty" in function.__name__:
+                    old.fill_(torch.nan)  # a pool's memory holds whatever another graph left
+                elif old.data_ptr() != fresh.data_ptr():
+                    old.copy_(fresh)
+
+        self.calls.append(again)
+        return result
+
+
+class RecordingCuda(FakeCuda):
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.monkeypatch = monkeypatch
+        self.replayed = []
+
+    def peak_of(self, work):
+        return 0
+
+    def capture(self, work):
+        tape, launch = Tape(), kernels.launch
+
+        def record(*arguments, **constants):
+            tape.calls.append(lambda: launch(*arguments, **constants))
+
+        with self.monkeypatch.context() as patch, tape:
+            patch.setattr(kernels, "launch", record)
+            result = work()
+
+        def replay():
+            self.replayed.append(len(result))
+            for call in tape.calls:
+                call()
+
+        return replay, result
+
+
+def test_replayed_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):
+    model = save_tiny(tmp_path, num_key_value_heads=1)
+    tuning = Tuning("triton", kv_cache_gib=0.001, max_num_batched_tokens=12, max_num_seqs=5)
+    config = EngineConfig(str(model), tuning=tuning, steps_in_flight=2)
+    jobs = [
+        Request(i, [8] * 17 + [10 + i] * i, SamplingParams(max_tokens=2 + i, temperature=1), (i,))
+        for i in range(4)
+    ]
+    monkeypatch.setattr("engine.execution.graphs.LARGEST", 8)  # so that eager steps lie between
+    cuda = RecordingCuda(monkeypatch)
+    engine = Engine(Runner(config, cuda))
+    for cache in engine.executor.caches:
+        cache.fill_(torch.nan)
+    assert generate(engine, jobs) == generate(load(model, kernels="triton"), jobs)
+    assert len(set(cuda.replayed)) > 2 and len(cuda.replayed) < engine.stats.steps
+    assert engine.executor.caches[0][engine.stats.peak_blocks + 1 :].isnan().all()

@@ -1,0 +1,59 @@
+"""`engine.selfcheck` and `engine.bench`, on the CPU."""
+
+import dataclasses
+import json
+
+import pytest
+
+from engine import bench
+from engine.kernels.cpu import CpuKernels
+from engine.selfcheck import __main__ as selfcheck
+from engine.selfcheck import steps
+from engine.selfcheck.kernels import TINY
+
+
+def test_selfcheck_names_each_broken_kernel_and_goes_on(tmp_path, monkeypatch):
+    def failed():
+        status = selfcheck.main(["--device", "cpu", "--json", str(tmp_path / "report.json")])
+        names = json.loads((tmp_path / "report.json").read_text())["failed"]
+        assert status == bool(names)
+        return names
+
+    monkeypatch.setattr(selfcheck, "FULL", TINY)
+    short = [dataclasses.replace(params, max_tokens=2) for params in steps.SETTINGS[:2]]
+    monkeypatch.setattr(steps, "SETTINGS", short)
+    assert failed() == []
+    logsumexp = CpuKernels.logsumexp
+    monkeypatch.setattr(CpuKernels, "logsumexp", lambda k, x: logsumexp(k, x) + 1e-5 * len(x))
+    assert failed() == [
+        "logsumexp, float32: batch against alone",
+        "engine: batch against alone",
+        "engine: whole prompts against chunks",
+    ]
+    monkeypatch.setattr(CpuKernels, "logsumexp", lambda k, x: logsumexp(k, x) + 1)
+    assert failed() == [
+        "logsumexp, float32: against the reference",
+        "engine: against the reference",
+    ]
+
+
+@pytest.mark.parametrize("weights", ["real", "random"])
+def test_bench(tiny, tmp_path, monkeypatch, weights):
+    monkeypatch.setitem(bench.SHAPES, "small", steps.MODEL)
+    model, report = str(tiny) if weights == "real" else "small", tmp_path / "report.json"
+    bench.main(
+        [
+            "--device",
+            "cpu",
+            "--model",
+            model,
+            "--case",
+            *["32", "5", "7", "3"],
+            "--json",
+            str(report),
+        ]
+    )
+    found = json.loads(report.read_text())
+    (result,) = found["results"]
+    assert result["tokens_per_second"] * result["seconds"] == pytest.approx(7 * 3)
+    assert result["kernels"] == "cpu" and set(found["ceilings"]) < set(result)
