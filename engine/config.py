@@ -55,6 +55,10 @@ class Limits:
     block_bytes: int = 0
     weight_bytes: int = 0
 
+    @property
+    def blocks_per_sequence(self) -> int:
+        return -(-self.max_model_len // self.block_size)
+
 
 @dataclass(frozen=True)
 class Numerics:

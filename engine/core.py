@@ -1,6 +1,7 @@
 """The engine: add requests, step, abort. It owns the steps in flight."""
 
 import itertools
+import math
 from array import array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -76,12 +77,19 @@ class Engine:
         for sequence, token, logprob, top in zip(drawn, *wait(), strict=True):
             if sequence.finished:  # it stopped while this step was in flight
                 continue
-            request_id, sample = sequence.request.id, sequence.sample
-            finish = sequence.append(token, logprob)
-            outputs.append(Output(request_id, sample, token, logprob, top, finish))
+            sequence.tokens.append(token)
+            finish = None
+            if not math.isfinite(logprob):
+                finish = "error"
+            elif token in sequence.stop_tokens:
+                finish = "stop"
+            elif len(sequence.tokens) == sequence.max_length:
+                finish = "length"
+            outputs.append((sequence.request.id, sequence.sample, token, logprob, top, finish))
             if finish:
-                self.abort(request_id, sample)
-        return outputs
+                self.abort(sequence.request.id, sequence.sample)
+        # Output's own constructor is Python, and would take as long as the loop above.
+        return list(map(tuple.__new__, itertools.repeat(Output), outputs))
 
     def _check(self, request: Request) -> None:
         prompt, limits = request.prompt, self.limits

@@ -22,16 +22,16 @@ class Seated(NamedTuple):
 class Step:
     """One forward pass. Chunk i computes `counts[i]` tokens from position `starts[i]` on.
 
-    It borrows the scheduler's block tables, so it is valid only during `submit`.
+    The executor remembers each seat's sample and block table, and hears only what changed.
     """
 
     tokens: list[int] = field(default_factory=list)  # ~seat for one that is still on the device
     seats: list[int] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    block_tables: "list[array[int]]" = field(default_factory=list)
     draws: list[int] = field(default_factory=list)  # the chunks after which a token is sampled
     seated: list[Seated] = field(default_factory=list)
+    new_blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)  # seat, index, ids
 
 
 class Sampled(NamedTuple):

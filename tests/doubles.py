@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
 from engine import Engine, Numerics
@@ -52,6 +53,7 @@ class PagedExecutor:
         self.limits = limits
         self.slots = {}
         self.last_tokens = {}
+        self.tables = defaultdict(list)
         self.seated = {}
 
     def submit(self, step):
@@ -59,8 +61,10 @@ class PagedExecutor:
         assert 0 < len(step.tokens) == sum(step.counts) <= limits.max_num_batched_tokens
         assert len(step.counts) <= limits.max_num_seqs
         tokens = iter([self.last_tokens[~t] if t < 0 else t for t in step.tokens])
-        written = set()
-        for start, count, table in zip(step.starts, step.counts, step.block_tables, strict=True):
+        for seat, index, blocks in step.new_blocks:
+            self.tables[seat][index:] = blocks
+        written, tables = set(), [self.tables[seat] for seat in step.seats]
+        for start, count, table in zip(step.starts, step.counts, tables, strict=True):
             assert all(0 <= block < limits.num_blocks for block in table)
             for position in range(start, start + count):
                 slot = table[position // size], position % size
@@ -71,7 +75,7 @@ class PagedExecutor:
                 self.slots[slot] = next(tokens), hash(tuple(before))
         sampled = []
         for chunk, draw, position in draws_of(step, self.seated):
-            history = self.read(step.block_tables[chunk], len(draw.request.prompt) + position)
+            history = self.read(tables[chunk], len(draw.request.prompt) + position)
             assert not draw.request.params.penalised or list(draw.tokens) == history
             sampled.append(next_token(history, draw.stream, limits.vocab_size))
             self.last_tokens[draw.seat] = sampled[-1]

@@ -106,7 +106,7 @@ def test_the_default_output_follows_results_and_not_layout():
 def test_the_reference_lists_every_key_and_column():
     text = (Path(__file__).parent.parent / "docs/reference.md").read_text()
     first_cells = re.findall(r"^\| (.*?) \|", text, re.MULTILINE)
-    listed = set(re.findall(r"`([\w.]+)`", " ".join(first_cells)))
+    listed = set(re.findall(r"`(\w[\w.]*)`", " ".join(first_cells)))
     keys = {key.removesuffix(".name") for key in flatten(DEFAULTS)}
     assert {*keys, *INDEXES, *RESULTS} <= listed
     assert {key for key in listed if "." in key} <= keys

@@ -1,7 +1,6 @@
 """The scheduler and the block pool, against slow models that are obviously right."""
 
 import random
-from array import array
 from collections import Counter, defaultdict
 
 import pytest
@@ -95,7 +94,7 @@ def test_pool_against_a_list_of_owners(seed):
         held = {block for blocks in owners for block in blocks}
         assert pool.free == 12 - len(held)
         if owners and chance.random() < 0.45:
-            pool.release(array("i", owners.pop(chance.randrange(len(owners)))))
+            pool.release(owners.pop(chance.randrange(len(owners))))
             continue
         text = bytes(chance.choices(b"ab", k=chance.randint(1, 5)))
         digests = [text[: end + 1] for end in range(len(text))]
@@ -116,7 +115,7 @@ def test_pool_touches_no_more_memory_than_it_holds_plus_its_idle_allowance():
     for index in range(100):
         blocks = pool.acquire([], 1)
         pool.publish(blocks[0], bytes([index]))
-        pool.release(array("i", blocks))
+        pool.release(blocks)
         touched.update(blocks)
     assert len(touched) == 6
 

@@ -185,11 +185,12 @@ def test_the_captured_region_reads_nothing_back(small, monkeypatch, reproducible
     runner = small(None, kv_cache_gib=0.001)
     ours, spec = kernels.TritonKernels("bfloat16", "meta", reproducible), runner.decoder.spec
     decoder = Decoder(spec, runner.decoder._weights, runner.decoder.angles, ours)
-    sizes = [8, 8, 8, 8, *ours.plan_sizes(8, 8, decoder.heads), 64]
+    sizes = [8, 8, 8, 8, *ours.plan_sizes(8, 8, decoder.heads)]
     packed = torch.empty(inputs.packed_size(sizes), dtype=torch.int32, device="meta")
+    seats = inputs.Seats(runner.limits, ours.device)
     caches, launched[:] = decoder.new_caches(4), []
     with OnlyOnDevice(), NoHostValues():
-        hidden = decoder.forward(inputs.unpack(packed, sizes, packed), caches)
+        hidden = decoder.forward(seats.batch(packed, sizes), caches)
     assert hidden.shape == (8, spec.hidden_size)
     assert (kernels.matmul.matmul in launched) == reproducible
 

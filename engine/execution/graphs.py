@@ -13,7 +13,6 @@ from engine.config import Limits
 from engine.execution import inputs
 from engine.execution.cuda import Cuda
 from engine.execution.transfer import staged
-from engine.kernels.interface import Batch
 
 LARGEST = 2048  # tokens; a larger step runs long enough to hide its launches
 
@@ -39,26 +38,23 @@ class Graphs:
         self,
         cuda: Cuda,
         limits: Limits,
-        forward: Callable[[Batch], Tensor],
+        forward: Callable[[Tensor, list[int]], Tensor],
         plan_sizes: Callable[[int, int], list[int]],
-        last_tokens: Tensor,
+        device: torch.device,
     ) -> None:
         def column_sizes(tokens: int) -> list[int]:
             chunks = min(tokens, limits.max_num_seqs)
-            blocks = chunks * -(-limits.max_model_len // limits.block_size)
-            return [tokens, tokens, tokens, chunks, *plan_sizes(tokens, chunks), blocks]
-
-        def run(sizes: list[int]) -> Tensor:
-            return forward(inputs.unpack(self._buffer, sizes, last_tokens))
+            return [tokens, tokens, tokens, chunks, *plan_sizes(tokens, chunks)]
 
         self._ladder = ladder(min(LARGEST, limits.max_num_batched_tokens))
         room = inputs.packed_size(column_sizes(self._ladder[-1]))
-        self._buffer = torch.zeros(room, dtype=torch.int32, device=last_tokens.device)
+        self._buffer = torch.zeros(room, dtype=torch.int32, device=device)
         self._graphs: dict[int, Graph] = {}
         for tokens in reversed(self._ladder):  # the largest first, so that the rest fit its memory
             sizes = column_sizes(tokens)
             self._fill([np.empty(0)] * len(sizes), sizes)  # all padding: no cache entry is written
-            self._graphs[tokens] = Graph(sizes, *cuda.capture(functools.partial(run, sizes)))
+            work = functools.partial(forward, self._buffer, sizes)
+            self._graphs[tokens] = Graph(sizes, *cuda.capture(work))
 
     def fits(self, tokens: int) -> bool:
         return tokens <= self._ladder[-1]

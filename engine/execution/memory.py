@@ -83,7 +83,7 @@ def count_blocks(size: float, limits: Limits) -> int:
             f"{gib(limits.weight_bytes)} of weights, and a block takes {limits.block_bytes:,}. "
             "Raise engine.memory_fraction or engine.kv_cache_gib, or lower dp."
         )
-    usable = limits.max_num_seqs * -(-limits.max_model_len // limits.block_size)
+    usable = limits.max_num_seqs * limits.blocks_per_sequence
     return min(int(size // limits.block_bytes), usable)
 
 
@@ -102,7 +102,7 @@ def worst_step(limits: Limits) -> Step:
         step.seats.append(seat)
         step.starts.append(end - count)
         step.counts.append(count)
-        step.block_tables.append(array("i", [0]) * -(-end // limits.block_size))
+        step.new_blocks.append((seat, 0, [0] * -(-end // limits.block_size)))
         step.draws.append(seat)
         step.seated.append(Seated(seat, Request(seat, [0], params), 0, array("i", [0])))
     return step

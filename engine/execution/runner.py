@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +13,9 @@ from engine.execution import inputs, memory
 from engine.execution.cuda import Cuda
 from engine.execution.graphs import Graphs
 from engine.execution.sampler import Sampler
+from engine.execution.transfer import upload
 from engine.kernels import select_kernels
-from engine.kernels.interface import Batch, Capturable
+from engine.kernels.interface import Capturable
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import Decoder
 from engine.models.loader import RandomWeights, StoredWeights
@@ -36,8 +36,7 @@ class Runner:
             self._make_cache(config, cuda)
             if cuda and config.graphs and isinstance(self.kernels, Capturable):
                 sizes = functools.partial(self.kernels.plan_sizes, heads=self.decoder.heads)
-                last_tokens = self.sampler.last_tokens
-                self.graphs = Graphs(cuda, self.limits, self._forward, sizes, last_tokens)
+                self.graphs = Graphs(cuda, self.limits, self._forward, sizes, self.kernels.device)
         except (torch.OutOfMemoryError, OSError) as error:
             raise EngineError(
                 f"Loading {config.model} in {dtype} and its KV cache failed: {error}"
@@ -46,20 +45,23 @@ class Runner:
     def submit(self, step: Step) -> Callable[[], Sampled]:
         for seated in step.seated:
             self.sampler.seat(seated)
-        layout = inputs.layout_of(step)
+        layout = self.seats.update(step)
         columns = inputs.columns_of(step, layout, self.kernels, self.decoder.heads)
         if self.graphs and self.graphs.fits(len(step.tokens)):
             hidden = self.graphs.run(columns)
         else:
-            hidden = self._forward(inputs.exact_batch(columns, self.sampler.last_tokens))
+            sizes = [len(column) for column in columns]
+            packed = upload(inputs.pack(columns, sizes), "int32", self.kernels.device)
+            hidden = self._forward(packed, sizes)
         if not step.draws:
             return lambda: Sampled([], [], [])
-        draws = np.array(step.draws)
+        draws = inputs.integers(step.draws)
         lengths = layout.starts[draws] + layout.counts[draws]
-        return self.sampler.draw(hidden, np.array(step.seats)[draws], lengths)
+        return self.sampler.draw(hidden, inputs.integers(step.seats)[draws], lengths)
 
-    def _forward(self, batch: Batch) -> Tensor:
-        return self.decoder.forward(batch, self.caches)
+    def _forward(self, packed: Tensor, sizes: list[int]) -> Tensor:
+        """All that a graph captures."""
+        return self.decoder.forward(self.seats.batch(packed, sizes), self.caches)
 
     def _load(self, config: EngineConfig, checkpoint: Checkpoint, cuda: Cuda | None) -> None:
         spec, kernels, tuning = checkpoint.spec, self.kernels, config.tuning
@@ -90,7 +92,8 @@ class Runner:
             weight_bytes=decoder.weight_bytes,
         )
         slice_rows = max(1, defaults.logits // spec.vocab_size)
-        self.sampler = Sampler(kernels, decoder.logits, self.limits.max_num_seqs, slice_rows)
+        self.seats = inputs.Seats(self.limits, kernels.device)
+        self.sampler = Sampler(kernels, decoder.logits, self.seats.last_tokens, slice_rows)
 
     def _make_cache(self, config: EngineConfig, cuda: Cuda | None) -> None:
         limits = self.limits

@@ -26,13 +26,17 @@ SEAT = np.dtype(
 
 class Sampler:
     def __init__(
-        self, kernels: Kernels, logits: Callable[[Tensor], Tensor], seats: int, slice_rows: int
+        self,
+        kernels: Kernels,
+        logits: Callable[[Tensor], Tensor],
+        last_tokens: Tensor,
+        slice_rows: int,
     ) -> None:
-        self.last_tokens = torch.zeros(seats, dtype=torch.int32, device=kernels.device)
+        self._last_tokens = last_tokens
         self._kernels = kernels
         self._logits = logits
         self._slice_rows = slice_rows
-        self._table = np.zeros(seats, SEAT)
+        self._table = np.zeros(len(last_tokens), SEAT)
         self._seated: dict[int, Seated] = {}
 
     def seat(self, seated: Seated) -> None:
@@ -45,7 +49,7 @@ class Sampler:
 
     def draw(self, hidden: Tensor, seats: np.ndarray, lengths: np.ndarray) -> Callable[[], Sampled]:
         """Samples the token after each seat's first `lengths`, and returns what waits for them."""
-        device, rows = self._kernels.device, self._table[seats]
+        device, rows = self._kernels.device, self._table.take(seats)
         positions = lengths - rows["prompt_length"]
         numbers = np.column_stack((rows["filters"], uniforms(rows["stream"], positions)))
         top, slices = int(rows["top"].max()), []
@@ -58,7 +62,7 @@ class Sampler:
             ]
             slices.append(self._choose(hidden[part], numbers[part], edits, top))
         ids, logprobs = (torch.cat(tensors) for tensors in zip(*slices, strict=True))
-        self.last_tokens[upload(seats, np.int64, device)] = ids[:, 0].int()
+        self._last_tokens[upload(seats, np.int64, device)] = ids[:, 0].int()
         wait = download([ids.T, logprobs.T])
 
         def collect() -> Sampled:

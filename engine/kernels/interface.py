@@ -28,7 +28,7 @@ class Batch:
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     tables: Tensor  # [tokens] where the block table of the token's sequence starts in `blocks`
-    blocks: Tensor  # every sequence's block table, end to end
+    blocks: Tensor  # the block tables of all sequences
     wanted: Tensor  # [draws] the tokens whose logits are needed
     plan: list[Tensor]  # what the back end's `plan` returned
 

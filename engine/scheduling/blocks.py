@@ -56,7 +56,7 @@ class BlockPool:
         if self._by_digest.setdefault(digest, block) == block:
             self._digest_of[block] = digest
 
-    def release(self, blocks: "array[int]") -> None:
+    def release(self, blocks: list[int]) -> None:
         # Backwards, so that a prefix is evicted from its end.
         for block in reversed(blocks):
             self._holders[block] -= 1

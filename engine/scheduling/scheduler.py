@@ -41,8 +41,10 @@ class Scheduler:
             in_flight = end > len(sequence.tokens)
             if seat is None or end == sequence.max_length or (in_flight and sequence.needs_history):
                 continue
-            if end > len(sequence.blocks) * size and not self._grow(sequence):
-                continue
+            if end > (held := len(sequence.blocks)) * size:
+                if not self._grow(sequence):
+                    continue
+                step.new_blocks.append((seat, held, sequence.blocks[held:]))
             if end - start > budget:
                 end = start + budget
             else:
@@ -58,7 +60,6 @@ class Scheduler:
             step.seats.append(seat)
             step.starts.append(start)
             step.counts.append(end - start)
-            step.block_tables.append(sequence.blocks)
             sequence.computed = end
             if not (budget := budget - (end - start)):
                 break
@@ -79,6 +80,7 @@ class Scheduler:
             assert sequence.seat is not None
             seated = Seated(sequence.seat, sequence.request, sequence.stream, sequence.tokens)
             step.seated.append(seated)
+            step.new_blocks.append((sequence.seat, 0, sequence.blocks[:]))
             yield sequence
 
     def _publish(self, sequence: Sequence, start: int, end: int) -> None:
@@ -130,5 +132,5 @@ class Scheduler:
             del self.running[sequence]
             self._seats.append(sequence.seat)
             self.pool.release(sequence.blocks)
-            del sequence.blocks[:]
+            sequence.blocks.clear()
             sequence.seat = None

@@ -1,10 +1,9 @@
 """One sample of one request, from admission to its last token."""
 
-import math
 from array import array
 
 from engine import draws
-from engine.request import Finish, Request
+from engine.request import Request
 
 
 class Sequence:
@@ -22,21 +21,13 @@ class Sequence:
         self.prompt_length = len(self.tokens)
         self.length = len(self.tokens)  # counts tokens still in flight too
         self.max_length = min(self.length + (params.max_tokens or max_model_len), max_model_len)
+        self.stop_tokens = params.stop_token_ids
         self.needs_history = params.penalised
         self.computed = 0  # positions whose KV is written, or will be by a step in flight
-        self.blocks = array("i")
+        self.blocks: list[int] = []
         self.seat: int | None = None  # set while running
         self.finished = False
 
     @property
     def in_flight(self) -> bool:
         return self.length > len(self.tokens)
-
-    def append(self, token: int, logprob: float) -> Finish | None:
-        """Takes a sampled token, and says whether it ends the sequence."""
-        self.tokens.append(token)
-        if not math.isfinite(logprob):
-            return "error"
-        if token in self.request.params.stop_token_ids:
-            return "stop"
-        return "length" if len(self.tokens) == self.max_length else None

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from engine.config import Numerics
 from engine.kernels.interface import Batch, Heads, Layout, Matrix
@@ -23,6 +22,15 @@ STRETCH = 2048  # elements that a program takes at once from a long row
 ROPE_ROWS = 16
 # The compiler would fuse a multiply and an add in one variant of a kernel and not in another.
 OPTIONS = {"enable_fp_fusion": False}
+
+
+# Triton's own versions of these two are meant for kernels, and slow on the host.
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

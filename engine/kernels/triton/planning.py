@@ -16,18 +16,20 @@ def plan_items(layout: Layout, group: int, tile: Tile) -> list[np.ndarray]:
     """The items over shared prefixes, and then those that finish each row."""
     starts, counts, tables, _ = layout
     first_rows = (counts.cumsum() - counts) * group
-    resume, shared = np.zeros_like(starts), []
-    for first, size, keys in _groups(_common_keys(layout, tile.columns), tile.rows // group):
-        resume[first : first + size] = keys
-        shared += [first_rows[first], size * group, tables[first], 0, keys]
+    groups = _groups(_common_keys(layout, tile.columns), tile.rows // group)
+    first, size, keys = np.array(groups, np.int64).reshape(-1, 3).T
+    shared = np.array((first_rows[first], size * group, tables[first], 0 * keys, keys))
+    resume = np.zeros_like(starts)
+    for at, count, length in groups:
+        resume[at : at + count] = length
 
     pieces = -(-counts * group // tile.rows)
     chunk = np.repeat(np.arange(len(counts)), pieces)
     offset = (np.arange(len(chunk)) - (pieces.cumsum() - pieces)[chunk]) * tile.rows
     rows = np.minimum(tile.rows, counts[chunk] * group - offset)
     ends = starts[chunk] + (offset + rows - 1) // group + 1
-    own = np.stack((first_rows[chunk] + offset, rows, tables[chunk], resume[chunk], ends), axis=1)
-    return [np.array(shared, np.int32), own.ravel()]
+    own = np.array((first_rows[chunk] + offset, rows, tables[chunk], resume[chunk], ends))
+    return [shared.T.ravel(), own.T.ravel()]
 
 
 def most_integers(tokens: int, chunks: int, group: int, tile: Tile) -> list[int]:
@@ -37,31 +39,32 @@ def most_integers(tokens: int, chunks: int, group: int, tile: Tile) -> list[int]
 def _common_keys(layout: Layout, step: int) -> np.ndarray:
     """The keys, in whole steps, that each one-token chunk shares with the next.
 
-    A block stands for all the text up to its end, so one equal block settles a whole prefix.
+    A block stands for all the text up to its end, so one equal block settles a whole prefix, and
+    its length can be found bit by bit.
     """
     starts, counts, tables, blocks = layout
-    steps = np.where(counts == 1, starts // step, 0)
-    low, high = np.zeros_like(steps[1:]), np.minimum(steps[:-1], steps[1:])
-    probe = np.minimum(high, 1)  # usually nothing is shared, and then one turn is enough
-    while (low < high).any():
-        index = np.maximum(probe * (step // BLOCK) - 1, 0)
-        equal = blocks[tables[:-1] + index] == blocks[tables[1:] + index]
-        low, high = np.where(equal, probe, low), np.where(equal, high, np.maximum(probe - 1, low))
-        probe = (low + high + 1) // 2
-    return low * step
+    unit = step // BLOCK
+    own = np.where(counts == 1, starts // step * unit, 0)
+    most, last = np.minimum(own[:-1], own[1:]), np.array((tables[:-1], tables[1:])) - 1
+    common = np.zeros_like(most)  # in blocks
+    if (blocks[tables[:-1]] == blocks[tables[1:]]).any():
+        for bit in reversed(range(int(most.max() // unit).bit_length())):
+            trial = common + (unit << bit)
+            ours, theirs = blocks.take(last + trial, mode="clip")
+            np.copyto(common, trial, where=(ours == theirs) & (trial <= most))
+    return common * BLOCK
 
 
 def _groups(common: np.ndarray, capacity: int) -> list[tuple[int, int, int]]:
     """Runs of chunks, as first, size and shared keys. A run grows while that saves more reads."""
     groups = []
-    first, size, shared = 0, 1, 0
-    for chunk, keys in enumerate([*common.tolist(), 0] if common.any() else [], 1):
-        if size > 1 and keys > shared:
+    size, shared = 1, 0
+    for end, keys in enumerate([*common.tolist(), 0] if common.any() else [], 1):
+        if keys > shared > 0:
             keys = shared
         if size < capacity and keys * size > shared * (size - 1):
             size, shared = size + 1, keys
-            continue
-        if size > 1:
-            groups.append((first, size, shared))
-        first, size, shared = chunk, 1, 0
+        elif size > 1:
+            groups.append((end - size, size, shared))
+            size, shared = 1, 0
     return groups

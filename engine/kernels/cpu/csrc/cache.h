@@ -7,7 +7,7 @@ constexpr int BLOCK = std::max(8, LANES);  // tokens in a block; small, so that 
 
 struct Cache {
   float* data;
-  const i32* blocks;  // every sequence's block table, end to end
+  const i32* blocks;  // the block tables of all sequences
   i64 heads, head_dim;
 
   // Keys are stored [dimension][token] and values [panel of dimensions][token][PANEL], so that a
