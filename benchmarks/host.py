@@ -1,8 +1,10 @@
 """The host's time for a decode step, with a device that does nothing: `python -m benchmarks.host`.
 
-Everything that a GPU worker does on the host is timed, except launching the kernels.
+Scheduling, building and packing the inputs, planning attention, the sampler's settings and
+collecting are timed. The graph's replay and the launches that choose a token are not.
 """
 
+import gc
 import json
 import statistics
 import tempfile
@@ -40,9 +42,8 @@ class NullCuda(Cuda):
         return lambda: None, work()
 
 
-def null_launch(kernel: Any, grid: Any, out: Tensor, *_: Any, **__: Any) -> None:
-    if out.dim() == 1 or out.shape[1] == MODEL["vocab_size"]:
-        out.zero_()  # tokens and logits must be valid
+def null_choice(_: Any, hidden: Tensor, *__: Any) -> tuple[Tensor, Tensor]:
+    return torch.zeros(len(hidden), 1, dtype=torch.int64), torch.zeros(len(hidden), 1)
 
 
 def milliseconds(folder: str, case: Case) -> list[float]:
@@ -62,10 +63,12 @@ def milliseconds(folder: str, case: Case) -> list[float]:
 
 def main() -> None:
     torch.set_num_threads(1)
+    gc.set_threshold(100_000)  # as in a worker
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict("os.environ", TRITON_INTERPRET="1"),
-        mock.patch("engine.kernels.triton.launch", null_launch),
+        mock.patch("engine.kernels.triton.launch", lambda *_, **__: None),
+        mock.patch("engine.execution.sampler.Sampler._choose", null_choice),
     ):
         Path(folder, "config.json").write_text(json.dumps(MODEL))
         for case in (Case(0, 1000, 1000, SEQUENCES), Case(2048, 64, 1000, SEQUENCES)):

@@ -46,7 +46,7 @@ class Case(NamedTuple):
     requests: int
 
 
-CASES = [Case(0, 128, 128, 2048), Case(0, 1000, 1000, 200), Case(0, 2048, 128, 200)]
+CASES = [Case(0, 128, 128, 2048), Case(0, 1000, 1000, 180), Case(0, 2048, 128, 200)]
 CASES += [Case(2048, 64, 128, 1024)]
 
 
