@@ -64,9 +64,9 @@ def compare(model: str, path: Path, rows: list[workloads.Row], others: list[str]
     rates = {name: tokens / seconds for name, (tokens, seconds) in results.items()}
     column = {f"{name}, tokens/s": f"{rate:.1f}" for name, rate in rates.items()}
     if others:
-        column["Over the fastest peer"] = (
-            f"{rates['arriero'] / max(map(rates.__getitem__, others)):.2f}"
-        )
+        column["Over the fastest peer"] = f"{rates['arriero'] / max(rates[p] for p in others):.2f}"
+    if exact := [rates[peer] for peer in others if peer != "openvino"]:
+        column["Over the fastest in float32"] = f"{rates['arriero'] / max(exact):.2f}"
     return column | {
         "Measured peak, GFLOP/s": f"{peak / 1e9:.0f}",
         "Our share of it": f"{least.operations / summary['generate_seconds'] / peak:.0%}",

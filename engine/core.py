@@ -41,8 +41,8 @@ class Engine:
         # With the prefix cache off, a salt of its own leaves a request sharing only with itself.
         salt = b"" if self.limits.prefix_cache else next(self._salts).to_bytes(8)
         digests = block_digests(array("i", request.prompt), self.limits.block_size, salt)
-        for sample in range(request.params.n):
-            sequence = Sequence(request, sample, digests, self.limits.max_model_len)
+        for sample, tokens in request.samples.items():
+            sequence = Sequence(request, sample, tokens, digests, self.limits.max_model_len)
             self._unfinished[request.id, sample] = sequence
             self.scheduler.waiting.append(sequence)
 
@@ -95,8 +95,11 @@ class Engine:
         prompt, limits = request.prompt, self.limits
         if not 0 < len(prompt) < limits.max_model_len:
             raise ValueError(f"A prompt has 1 to {limits.max_model_len - 1} tokens: {len(prompt)}")
-        highest = max(itertools.chain(prompt, request.params.stop_token_ids))
-        if min(prompt) < 0 or highest >= limits.vocab_size:
+        begun, room = request.samples.values(), limits.max_model_len - len(prompt)
+        if any(len(tokens) >= min(request.params.max_tokens or room, room) for tokens in begun):
+            raise ValueError("A sample that is resumed must have room for another token")
+        ids = [*prompt, *request.params.stop_token_ids, *itertools.chain(*begun)]
+        if min(ids) < 0 or max(ids) >= limits.vocab_size:
             raise ValueError(f"Token ids lie between 0 and {limits.vocab_size - 1}")
-        if any((request.id, sample) in self._unfinished for sample in range(request.params.n)):
+        if any((request.id, sample) in self._unfinished for sample in request.samples):
             raise ValueError(f"Request {request.id!r} is already running")

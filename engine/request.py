@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -60,6 +60,12 @@ class Request:
     prompt: Sequence[int]
     params: SamplingParams = SamplingParams()
     seed: tuple[int, ...] = (0,)  # with sample and position, all that a draw depends on
+    # To resume: only these samples run, each after the tokens that it already has.
+    sampled: Mapping[int, Sequence[int]] | None = None
+
+    @property
+    def samples(self) -> Mapping[int, Sequence[int]]:
+        return dict.fromkeys(range(self.params.n), ()) if self.sampled is None else self.sampled
 
 
 class Output(NamedTuple):

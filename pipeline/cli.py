@@ -1,15 +1,14 @@
 """`arriero COMMAND …` is `python -m pipeline.COMMAND …`, and works beside a user's pipeline.py."""
 
 import argparse
+import importlib
 import sys
 
-from pipeline import run
-
-COMMANDS = {"run": run.main}
+COMMANDS = ("run", "status", "export")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("arriero", description="Offline batch LLM inference.")
     parser.add_argument("command", choices=COMMANDS, help="see arriero COMMAND --help")
     command = parser.parse_args(sys.argv[1:2]).command
-    return COMMANDS[command](sys.argv[2:], f"arriero {command}")
+    return importlib.import_module(f"pipeline.{command}").main(sys.argv[2:], f"arriero {command}")

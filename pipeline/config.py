@@ -14,6 +14,7 @@ from engine import SamplingParams, Tuning
 from pipeline.errors import JobError, closest, suggest
 
 Positive = Annotated[int, Field(ge=1, strict=True)]
+Seconds = Annotated[float, Field(gt=0, le=1e9)]
 FREE_FORM = "prompt.chat_template_kwargs"
 
 
@@ -67,6 +68,7 @@ class Sampling(SamplingParams):
 
 @dataclass(frozen=True)
 class Checkpointing:
+    seconds: Seconds = 30
     unit_rows: Positive | None = None
     verify: bool = False
 
@@ -79,6 +81,8 @@ class Task:
 @dataclass(frozen=True)
 class Launcher:
     name: Literal["local"] = "local"
+    stall_seconds: Seconds = 300
+    max_restarts: Annotated[int, Field(ge=0)] = 5
 
 
 @dataclass(frozen=True)
@@ -103,6 +107,8 @@ class Config:
     device: Literal["auto", "cuda", "cpu"] = "auto"
     gpu_ids: tuple[Annotated[int, Field(ge=0)], ...] | None = None
     max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.1
+    skip_rows: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = ()
+    reuse: tuple[str, ...] = ()
     task: Task = Task()
     launcher: Launcher = Launcher()
     prompt: Prompt = Prompt()
@@ -143,7 +149,8 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 DEFAULTS = flatten(json.loads(json.dumps(dataclasses.asdict(Config()))))
 NO_EFFECT_ON_RESULTS = {
     *("output", "output_root", "dp", "device", "gpu_ids", "launcher", "engine", "checkpoint"),
-    *("max_error_rate", "trust_remote_code"),
+    *("max_error_rate", "trust_remote_code", "reuse"),
+    "skip_rows",  # it is the way on for a run that has begun
 }
 # What other tools call our keys.
 ALIASES = {

@@ -14,10 +14,10 @@ from pipeline.errors import JobError
 from pipeline.fingerprints import Fingerprints
 from pipeline.model import Model, ModelFiles
 from pipeline.prompts import PromptPlan, plan_prompts, read_template
+from pipeline.reuse import EarlierRuns
 from pipeline.sources import Columns, Rows, Source, open_source
-from pipeline.store import find_manifest, publish_manifest
 from pipeline.store.disk import Disk
-from pipeline.store.manifest import Manifest, cut_units
+from pipeline.store.manifest import Manifest, cut_units, find_manifest, publish_manifest
 from pipeline.tasks.columns import OutputColumns
 from pipeline.tasks.generate import worst_case
 
@@ -46,9 +46,10 @@ class Job:
 
 
 class Input:
-    """A run's rows, unit by unit."""
+    """A run's rows, unit by unit, and the results that it may reuse."""
 
-    def __init__(self, source: Source, job: Job, manifest: Manifest) -> None:
+    def __init__(self, source: Source, earlier: EarlierRuns, job: Job, manifest: Manifest) -> None:
+        self.earlier = earlier
         self._source = source
         self._manifest = manifest
         self._columns = job.inputs
@@ -78,20 +79,25 @@ class Preparation:
         self._commits = _pinned(config, self._manifest) if self._manifest else {}
         self._template = read_template(config.prompt)
         self._source = open_source(config, self._commits.get("data"))
+        self.earlier = EarlierRuns(config.reuse)
 
     def finish(self, device: str) -> tuple[Job, Manifest, Input]:
         config, manifest, source = self._config, self._manifest, self._source
         files = ModelFiles(config, self._commits)
         if max(config.sampling.stop_token_ids, default=0) >= files.checkpoint.spec.vocab_size:
             raise JobError("sampling.stop_token_ids has an id outside the model's vocabulary.")
-        inputs, cuts = (_inputs(manifest), manifest.cuts) if manifest else self._scan(files)
-        if manifest:  # first, because a changed setting may be why a column is not found
-            self._require_same(manifest, {})
+        if manifest:
+            self._require_same(manifest, {})  # a changed setting may be why a column is not found
+            inputs, cuts, size = _inputs(manifest), manifest.cuts, 0
+        else:
+            inputs, cuts, size = self._scan(files)
+        if (last := max(config.skip_rows, default=-1)) >= cuts[-1]:
+            raise JobError(f"skip_rows has {last}, but the data has {cuts[-1]:,} rows, from 0.")
         prompts = PromptPlan(None, None, {}, None, False)
         if cuts[-1]:
             prompts = plan_prompts(config.prompt, self._template, inputs, files.tokenizer)
             _setting_columns(config, inputs)
-        outputs = OutputColumns.declare(config, inputs)
+        outputs = OutputColumns.declare(config, inputs, size)
 
         hashes = Fingerprints(manifest.files if manifest else {})
         identity = files.identify(hashes)
@@ -126,17 +132,17 @@ class Preparation:
         model = files.describe(identity, manifest.dtype)
         outputs = OutputColumns(manifest.output_schema, manifest.carried)
         job = Job(config, model, prompts, inputs, outputs, manifest.run_id)
-        return job, manifest, Input(source, job, manifest)
+        return job, manifest, Input(source, self.earlier, job, manifest)
 
-    def _scan(self, files: ModelFiles) -> tuple[Columns, list[int]]:
+    def _scan(self, files: ModelFiles) -> tuple[Columns, list[int], int]:
         config = self._config
         rows = self._source.scan(config.limit, config.sampling.from_columns)
         sizes = (
             worst_case(config.sampling, row, size, files.max_model_len)
             for size, row in tqdm(rows, "Scanning", unit=" rows", delay=2, disable=None)
         )
-        cuts = cut_units(sizes, config.checkpoint.unit_rows)
-        return self._source.scanned_columns(), cuts
+        cuts, size = cut_units(sizes, config.checkpoint.unit_rows)
+        return self._source.scanned_columns(), cuts, size
 
     def _require_same(self, manifest: Manifest, fingerprints: dict[str, Any]) -> None:
         old, new = DEFAULTS | manifest.settings, DEFAULTS | self._config.settings()
@@ -154,7 +160,8 @@ class Preparation:
         if changes:
             raise JobError(
                 f"{self._disk.root} holds a different job: {'; '.join(changes)}. Nothing was "
-                "changed. Undo the difference to resume it, or choose another output."
+                "changed. Undo the difference to resume it, or choose another output; "
+                f"reuse=[{self._disk.root}] then copies the results that still apply."
             )
 
 

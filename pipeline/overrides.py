@@ -28,7 +28,7 @@ NAMES = {  # these may refer to other keys, as in output=runs/${sampling.seed}
     *("output", "output_root", "prompt.column", "prompt.template_file", "prompt.truncate_column"),
 }
 PROSE = {"prompt.template", "prompt.system", "prompt.chat_template", "sampling.stop"}
-TEXT_LISTS = {"keep_columns", "drop_columns", "sampling.from_columns", "sampling.stop"}
+TEXT_LISTS = {"keep_columns", "drop_columns", "reuse", "sampling.from_columns", "sampling.stop"}
 
 
 def parse(arguments: list[str], config_dir: str | None = None) -> Config:

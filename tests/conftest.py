@@ -34,7 +34,7 @@ def jsonl(tmp_path):
 @pytest.fixture
 def run(tiny, tmp_path, monkeypatch):
     """Runs a job as the command would, and returns its output folder."""
-    monkeypatch.setattr("pipeline.launch.Worker", ForkedWorker)
+    monkeypatch.setattr("pipeline.launch.crew.Worker", ForkedWorker)
     numbers = itertools.count()
 
     def run(*arguments, engine=Engine.load, **keys):

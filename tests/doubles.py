@@ -138,9 +138,10 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.doubles", "tests.preload"])
 
 
-def _serve(connection, threads):
+def _serve(connection, threads, rank):
     import torch
 
+    os.environ["RANK_UNDER_TEST"] = str(rank)
     torch.set_num_threads(threads)
     serve(connection)
 
@@ -163,7 +164,7 @@ class ForkedWorker(Worker):
     """A real worker, forked from a process that has its libraries loaded: seconds quicker."""
 
     def _spawn(self, connection):
-        process = Fork(target=_serve, args=(connection, len(self.device.cores)))
+        process = Fork(target=_serve, args=(connection, len(self.device.cores), self.rank))
         process.start()
         return process
 

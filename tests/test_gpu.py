@@ -19,7 +19,7 @@ def test_selfcheck(tmp_path):
 
 
 def test_a_resumed_job_on_every_gpu_has_the_bits_of_one_on_a_single_gpu(run, monkeypatch):
-    monkeypatch.setattr("pipeline.launch.Worker", Worker)  # a fork cannot be bound to a GPU
+    monkeypatch.setattr("pipeline.launch.crew.Worker", Worker)  # a fork cannot be bound to a GPU
     output = run(*SAMPLED, device="cuda", dp=1)
     table = pq.read_table(output)
     assert (summary(output)["kernels"], summary(output)["reproducible"]) == ("triton", True)
@@ -30,7 +30,7 @@ def test_a_resumed_job_on_every_gpu_has_the_bits_of_one_on_a_single_gpu(run, mon
 
 
 def test_the_reference_kernels_run_on_a_gpu(run, monkeypatch):
-    monkeypatch.setattr("pipeline.launch.Worker", Worker)
+    monkeypatch.setattr("pipeline.launch.crew.Worker", Worker)
     job = ["engine.kernels=reference", "engine.kv_cache_gib=0.1"]
     on_gpu = pq.read_table(run(*job, device="cuda", dp=1, dtype="float32"))
     assert on_gpu["token_ids"] == pq.read_table(run(*job))["token_ids"]

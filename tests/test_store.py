@@ -12,7 +12,7 @@ import pytest
 import pipeline
 from pipeline.errors import JobError
 from pipeline.store import manifest
-from pipeline.store.claims import STALL_SECONDS, Claims
+from pipeline.store.claims import Claims
 from pipeline.store.disk import Disk
 from tests.doubles import Script
 from tests.test_job import no_weights, summary
@@ -43,6 +43,16 @@ def flip(path, at=-2):
     path.write_bytes(data)
 
 
+def swap_rows(path):
+    first, second, *rest = path.read_text().splitlines(keepends=True)
+    path.write_text("".join([second, first, *rest]))
+
+
+def add_to_glob(path):
+    shutil.copy(path, path.with_stem("rows2"))
+    return [f"data={path.parent}/rows*.jsonl"]
+
+
 CHANGES = {
     "sampling.seed was 0 and is now 1": lambda job: ["sampling.seed=1"],
     "sampling.stop was": lambda job: ["sampling.stop=x"],
@@ -51,6 +61,10 @@ CHANGES = {
     "model has": lambda job: flip(job["model"] / "model.safetensors"),
     "tokenizer has": lambda job: (job["model"] / "chat_template.jinja").write_text("x") and None,
     "data has": lambda job: flip(job["data"], -4),
+    "data has other": lambda job: swap_rows(job["data"]),
+    "data has other content": lambda job: add_to_glob(job["data"]),
+    "sampling.temperature was": lambda job: ["sampling.temperature=1"],
+    "sampling.max_tokens was 8": lambda job: ["sampling.max_tokens=9"],
 }
 
 
@@ -79,8 +93,8 @@ def test_a_damaged_part_is_computed_again_alone(run, job, damage, caplog):
     output = run(f"checkpoint.verify={damage == 'flipped'}", **job)
     assert pq.read_table(output) == table
     assert summary(output)["workers"][0]["rows"] == 1
-    named, kept = "part-000003" in caplog.text, any(output.rglob("*.damaged"))
-    assert named == kept == (damage != "deleted")
+    assert "part-000003.parquet is computed again" in caplog.text
+    assert any(output.rglob("*.damaged")) == (damage != "deleted")
 
 
 @pytest.mark.parametrize(
@@ -143,19 +157,18 @@ def test_publishing_never_overwrites(tmp_path):
     assert snapshot(tmp_path) == {tmp_path / "name": b"first"}
 
 
-def test_a_claim_holds_while_its_owner_makes_progress(tmp_path):
+def test_a_claim_holds_while_its_owner_makes_progress(tmp_path, monkeypatch):
     now = [0.0]
-    first, second, third = (Claims(Disk(tmp_path), "run", 2, lambda: now[0]) for _ in range(3))
-    assert [first.take(0), second.take(0), second.take(1), first.workers()] == [
-        True,
-        False,
-        True,
-        6,
-    ]
-    now[0] += STALL_SECONDS + 1
-    first.beat(1)
+    monkeypatch.setattr("pipeline.store.claims.monotonic", lambda: now[0])
+    first, second, third = (Claims(Disk(tmp_path), "run", 60) for _ in range(3))
+    for launch in (first, second, third):
+        launch.beat(True, [{}, {}], 0)
+    assert first.take(0) and not second.take(0) and second.take(1) and first.workers() == 6
+    now[0] += 61
+    first.beat(True, [{}], 0)
     assert not second.take(0)
-    now[0] += STALL_SECONDS + 1
+    now[0] += 61
+    first.beat(False, [{}], 0)
     assert second.take(0) and not third.take(0)
     second.leave()
     assert third.take(0) and third.take(1)
@@ -164,9 +177,9 @@ def test_a_claim_holds_while_its_owner_makes_progress(tmp_path):
 
 
 def test_units_are_capped_by_rows_and_bytes(monkeypatch):
-    assert manifest.cut_units([], None) == [0, 0]
-    assert manifest.cut_units([1] * 7, None) == list(range(8))
-    assert manifest.cut_units([1] * 7, 3) == [0, 3, 6, 7]
-    assert len(manifest.cut_units([1] * 10**6, None)) == 1001
+    assert manifest.cut_units([], None) == ([0, 0], 0)
+    assert manifest.cut_units([1] * 7, None) == (list(range(8)), 7)
+    assert manifest.cut_units([1] * 7, 3) == ([0, 3, 6, 7], 7)
+    assert len(manifest.cut_units([1] * 10**6, None)[0]) == 1001
     monkeypatch.setattr(manifest, "UNIT_BYTES", 10)
-    assert manifest.cut_units([99, 4, 4, 4, 99, 1], 100) == [0, 1, 3, 4, 5, 6]
+    assert manifest.cut_units([99, 4, 4, 4, 99, 1], 100) == ([0, 1, 3, 4, 5, 6], 211)

@@ -10,16 +10,17 @@ from typing import Any
 
 HOME = Path(__file__).parent.parent / ".peers"
 TORCH = "torch==2.13.0"
-NAMES = ("openvino", "vllm", "transformers")
+NAMES = ("openvino", "openvino-float32", "vllm", "transformers")
 
 
 def run(peer: str, model: Path, workload: Path) -> tuple[int, float]:
     """The tokens that a peer generated, and the seconds that it took once loaded."""
+    peer, _, precision = peer.partition("-")
     result = workload.with_suffix(f".{peer}.json")
     if peer == "openvino":
         model = _converted(model)
     command = [_python(peer), "-m", f"benchmarks.peers.run_{peer}", model, workload, result]
-    _offline(command, log=workload.with_suffix(f".{peer}.log"))
+    _offline([*command, precision], log=workload.with_suffix(f".{peer}.log"))
     tokens, seconds = json.loads(result.read_text())
     return tokens, seconds
 

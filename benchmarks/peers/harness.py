@@ -1,4 +1,4 @@
-"""The part that every peer's script shares: `python -m <script> MODEL WORKLOAD RESULT`."""
+"""The part that every peer's script shares: `python -m <script> MODEL WORKLOAD RESULT …`."""
 
 import json
 import sys
@@ -14,7 +14,7 @@ WARM_UP = {"prefix": "", "prompt": "Warm up.", "max_tokens": 4, "n": 1, "tempera
 
 
 def measure(load: Callable[[str], Generate]) -> None:
-    model, workload, result = sys.argv[1:]
+    model, workload, result = sys.argv[1:4]
     rows = [json.loads(line) for line in Path(workload).read_bytes().splitlines()]
     generate = load(model)
     generate([WARM_UP] * 4)

@@ -1,5 +1,9 @@
-"""OpenVINO GenAI: continuous batching, prefix caching, 16-bit weights, its default 8-bit cache."""
+"""OpenVINO GenAI: continuous batching, prefix caching, 16-bit weights, its default 8-bit cache.
 
+By default it computes in bfloat16 on a processor that can. A last argument of float32 forbids that.
+"""
+
+import sys
 from typing import Any
 
 import numpy as np
@@ -21,7 +25,8 @@ def load(model: str) -> Generate:
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = True
     scheduler.max_num_seqs, scheduler.max_num_batched_tokens, scheduler.cache_size = 256, 512, 4
-    pipeline = genai.ContinuousBatchingPipeline(model, scheduler, "CPU")
+    hints = {"INFERENCE_PRECISION_HINT": "f32"} if sys.argv[-1] == "float32" else {}
+    pipeline = genai.ContinuousBatchingPipeline(model, scheduler, "CPU", hints)
     tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
 
     def encode(text: str) -> Any:

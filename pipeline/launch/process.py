@@ -1,28 +1,69 @@
 """A worker process, as its launcher sees it."""
 
+import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
 
-from pipeline.errors import JobError
 from pipeline.launch.devices import Device
-from pipeline.worker.messages import Ready, Report, Start, Tally, Unit
+from pipeline.worker.messages import Died, Order, Ready, Report, Tally
+
+Inbox = SimpleQueue[tuple["Worker", Report]]
 
 
 class Worker:
-    def __init__(self, rank: int, device: Device) -> None:
+    """Its reports arrive in the inbox, and the last is Died."""
+
+    def __init__(self, rank: int, device: Device, inbox: Inbox) -> None:
         self.rank = rank
         self.device = device
         self.ready: Ready | None = None
         self.tally = Tally()
         self.wants = 0  # rows asked for and not yet given
         self.units: set[int] = set()
-        self.connection, theirs = Pipe()
+        self.trying: range | None = None
+        self.saves_due = 0
+        self.progress = 0
+        self.silent_seconds = self.stalled_seconds = 0.0
+        self.death: str | None = None
+        self._inbox = inbox
+        self._start()
+
+    def __str__(self) -> str:
+        return "Worker {rank} ({device} on {host}, pid {pid})".format_map(self.describe())
+
+    def describe(self) -> dict[str, Any]:
+        host, pid = socket.gethostname(), self._process.pid
+        return {"rank": self.rank, "host": host, "pid": pid, "device": str(self.device)}
+
+    def send(self, order: Order) -> None:
+        self._outbox.put(order)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def join(self, seconds: float) -> None:
+        """Not for ever: a process that is stuck in a driver cannot even be killed."""
+        self._reader.join(seconds)
+
+    def _start(self) -> None:
+        self._oom_kills = oom_kills()
+        self._outbox: SimpleQueue[Order | None] = SimpleQueue()
+        ours, theirs = Pipe()
         with theirs:
             self._process = self._spawn(theirs)
+        # Threads, since a frozen worker would block the launcher in the middle of a message.
+        self._reader = threading.Thread(target=self._read, args=[ours], daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._write, args=[ours], daemon=True).start()
 
     def _spawn(self, connection: Connection) -> subprocess.Popen[bytes]:
         numbers = [connection.fileno(), *(self.device.cores if self.device.kind == "cpu" else ())]
@@ -36,35 +77,34 @@ class Worker:
             env=os.environ | self.device.environment() | path,
         )
 
-    def __str__(self) -> str:
-        return "Worker {rank} ({device} on {host}, pid {pid})".format_map(self.describe())
+    def _read(self, connection: Connection) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                self._inbox.put((self, connection.recv()))
+        self._outbox.put(None)
+        with self._process:
+            status = self._process.wait()
+        self._inbox.put((self, Died(cause_of_death(status, oom_kills() > self._oom_kills))))
 
-    def describe(self) -> dict[str, object]:
-        host, pid = socket.gethostname(), self._process.pid
-        return {"rank": self.rank, "host": host, "pid": pid, "device": str(self.device)}
+    def _write(self, connection: Connection) -> None:
+        with connection:
+            while (order := self._outbox.get()) is not None:
+                with contextlib.suppress(OSError):  # the reader reports the death
+                    connection.send(order)
 
-    def send(self, message: Start | list[Unit]) -> None:
-        try:
-            self.connection.send(message)
-        except OSError:
-            raise self._death() from None
 
-    def receive(self) -> Report:
-        try:
-            return self.connection.recv()
-        except (EOFError, OSError):
-            raise self._death() from None
+def oom_kills() -> int:
+    """How many processes Linux has killed for memory, on the host or in a cgroup."""
+    path = Path("/proc/vmstat")
+    found = path.exists() and re.search(r"^oom_kill (\d+)", path.read_text(), re.MULTILINE)
+    return int(found[1]) if found else 0
 
-    def stop(self) -> None:
-        """A worker holds nothing that outlives it, so it needs no notice."""
-        with self._process, self.connection:
-            self._process.kill()
 
-    def _death(self) -> JobError:
-        status = self._process.wait()
-        how = f"exited with status {status}"
-        if status < 0:
-            how = f"was killed by {signal.Signals(-status).name}"
-        if status == -signal.SIGKILL:
-            how += ", which often means that the host ran out of memory"
-        return JobError(f"{self} {how}. Finished parts are kept; the same command resumes.")
+def cause_of_death(status: int, out_of_memory: bool) -> str:
+    if status == -signal.SIGKILL and out_of_memory:
+        return (
+            "was killed for lack of host memory (lower dp or engine.kv_cache_gib, or ask for more)"
+        )
+    if status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"

@@ -7,7 +7,13 @@ from typing import Any
 from pipeline.launch.process import Worker
 from pipeline.store import Store
 
-TOTALS = ("prompt_tokens", "computed_prompt_tokens", "completion_tokens", "preemptions")
+TOTALS: tuple[str, ...] = (
+    "prompt_tokens",
+    "computed_prompt_tokens",
+    "completion_tokens",
+    "preemptions",
+)
+TOTALS += ("resumed_tokens", "reused_samples")
 PER_WORKER = ("rows", "completion_tokens", "weight_bytes", "peak_cache_bytes", "peak_memory_bytes")
 MANY_CUT_SHORT = 0.1
 
@@ -31,19 +37,15 @@ class Timeline:
         return time.monotonic() - self._origin - self._marks[event] if event in self._marks else 0.0
 
 
-def failed_rows(store: Store) -> Counter[str]:
-    return sum((Counter(part.failed_rows) for part in store.parts.values()), Counter())
-
-
 def summarise(store: Store, workers: list[Worker], timeline: Timeline) -> dict[str, Any]:
     tallies = [worker.tally for worker in workers]
     numerics = [vars(worker.ready.numerics) for worker in workers if worker.ready]
-    numerics += [part.numerics for part in store.parts.values() if part.numerics]
+    numerics += store.numerics
     return {
         "complete": store.succeeded,
-        "rows_done": sum(map(store.manifest.size, store.parts)),
+        "rows_done": store.rows_done,
         "rows_total": store.manifest.rows,
-        "failed_rows": failed_rows(store),
+        "failed_rows": store.failed_rows,
         "kernels": numerics[0]["kernels"] if numerics else None,
         "reproducible": all(n["reproducible"] and n == numerics[0] for n in numerics),
         "dtype": store.manifest.dtype,
@@ -54,11 +56,15 @@ def summarise(store: Store, workers: list[Worker], timeline: Timeline) -> dict[s
         "generate_seconds": max(0.0, timeline.at("last part") - timeline.at("first row")),
         **{name: sum(getattr(tally, name) for tally in tallies) for name in TOTALS},
         "finish_reasons": sum((tally.finish_reasons for tally in tallies), Counter()),
-        "workers": [
-            worker.describe() | {name: getattr(worker.tally, name) for name in PER_WORKER}
-            for worker in workers
-        ],
+        "workers": [_describe(worker, timeline) for worker in workers],
     }
+
+
+def _describe(worker: Worker, timeline: Timeline) -> dict[str, Any]:
+    totals = {name: getattr(worker.tally, name) for name in PER_WORKER}
+    seconds = timeline.since("first row")
+    rate = seconds and worker.tally.completion_tokens / seconds
+    return worker.describe() | totals | {"tokens_per_second": rate, "death": worker.death}
 
 
 def in_words(summary: dict[str, Any], output: str) -> str:
@@ -74,6 +80,10 @@ def in_words(summary: dict[str, Any], output: str) -> str:
             ),
             f"Finish reasons: {_counts(reasons)}.",
         ]
+    if summary["resumed_tokens"]:
+        lines.append(f"{summary['resumed_tokens']:,} tokens were taken from spills.")
+    if summary["reused_samples"]:
+        lines.append(f"{summary['reused_samples']:,} samples were copied from earlier runs.")
     if summary["failed_rows"]:
         lines.append(f"Failed rows: {_counts(summary['failed_rows'])}. See the column error.")
     if reasons["length"] > MANY_CUT_SHORT * reasons.total():

@@ -1,35 +1,38 @@
-"""The launcher's loop: deal rows to the workers, and commit the parts that come back."""
+"""The launcher's loop: deal rows, commit what comes back, checkpoint, and deal with the dead."""
 
+import contextlib
 import logging
-import sys
-import time
 from collections import Counter
-from multiprocessing.connection import wait
+from time import monotonic
 
-from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
-
-from pipeline.errors import JobError
+from pipeline import signals
+from pipeline.config import Config
+from pipeline.errors import JobError, Stopped
+from pipeline.job import Input
+from pipeline.launch.crew import Crew
 from pipeline.launch.dealer import Dealer
 from pipeline.launch.process import Worker
+from pipeline.launch.progress import Progress
 from pipeline.launch.summary import Timeline
 from pipeline.store import Store
 from pipeline.store.claims import Claims
-from pipeline.worker.messages import Failed, Hungry, Notice, Part, Ready, Report, Tally
+from pipeline.worker import messages as m
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
+CLAIM_SECONDS = 60  # a takeover in error costs only compute
+SAVE_SECONDS = 6  # of the ten that a stop may take
+MOST_GUILTY = 3  # beyond that, the rows are hardly the cause
 RATE_FROM_ROWS = 100
-BAR = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} rows [{elapsed}, ETA {remaining}{postfix}]"
 
 
-def check_error_rate(
-    failed: Counter[str], admitted: int, total: int, limit: float, example: str | None
-) -> None:
+def check_error_rate(failed: Counter[str], admitted: int, limit: float, crew: Crew) -> None:
+    failed = failed - Counter(skipped=failed["skipped"])  # those were asked for
     errors = failed.total()
-    if errors and (admitted >= RATE_FROM_ROWS or errors == total) and errors / admitted > limit:
+    if errors and (admitted >= RATE_FROM_ROWS or errors == admitted) and errors / admitted > limit:
         codes = ", ".join(f"{count:,} {code}" for code, count in failed.most_common())
+        example = next(filter(None, (w.tally.first_error for w in crew.everyone)), None)
         raise JobError(
             f"{errors:,} of {admitted:,} rows failed ({codes}), above max_error_rate={limit}. "
             + (f"The first was {example}. " if example else "")
@@ -39,116 +42,137 @@ def check_error_rate(
 
 class Supervisor:
     def __init__(
-        self,
-        workers: list[Worker],
-        store: Store,
-        claims: Claims,
-        dealer: Dealer,
-        timeline: Timeline,
-        max_error_rate: float,
+        self, config: Config, crew: Crew, store: Store, rows: Input, timeline: Timeline
     ) -> None:
-        self._workers = workers
+        self._config = config
+        self._crew = crew
         self._store = store
-        self._claims = claims
-        self._dealer = dealer
+        self._rows = rows
         self._timeline = timeline
-        self._max_error_rate = max_error_rate
-        self._said: set[str] = set()
+        stall_seconds = min(CLAIM_SECONDS, config.launcher.stall_seconds)
+        self._claims = Claims(store.disk, store.home, stall_seconds)
+        self._dealer = Dealer(store, self._claims, rows.read)
+        self._progress = Progress(store, crew, timeline)
+        self._polled = self._saved = monotonic()
 
     def run(self) -> None:
         """Returns when every part exists, whoever wrote it."""
-        workers = {worker.connection: worker for worker in self._workers}
-        bar = tqdm(
-            total=self._store.manifest.rows,
-            initial=self._dealer.rows_elsewhere,
-            bar_format=BAR,
-            mininterval=0.5 if sys.stderr.isatty() else 30,
-            miniters=0,
-            smoothing=0,
-        )
-        polled = 0.0
-        with bar, logging_redirect_tqdm():
-            while not self._store.complete:
-                ready = wait(list(workers), POLL_SECONDS)
-                for connection, worker in workers.items():
-                    if connection in ready:
-                        self._handle(worker, worker.receive())
-                if time.monotonic() - polled > POLL_SECONDS:
-                    polled = time.monotonic()
-                    self._claims.beat(sum(worker.tally.steps for worker in self._workers))
-                    for worker in self._workers:
-                        self._feed(worker)
-                self._show(bar)
+        with signals.held(), self._progress.shown():
+            try:
+                self._poll()
+                while not self._store.complete:
+                    signals.check()
+                    self._turn()
+            except (Stopped, JobError):
+                self._save_and_wait()
+                raise
+            finally:
+                with contextlib.suppress(OSError):
+                    self._claims.leave()
 
-    def _handle(self, worker: Worker, report: Report) -> None:
+    def _turn(self) -> None:
+        poll_at, save_at = (
+            self._polled + POLL_SECONDS,
+            self._saved + self._config.checkpoint.seconds,
+        )
+        if event := self._crew.receive(min(poll_at, save_at) - monotonic()):
+            self._handle(*event)
+        if monotonic() >= save_at:
+            self._saved = monotonic()
+            # One request at a time, so that spills cannot pile up behind a slow disk.
+            self._ask_to_save([worker for worker in self._crew.live if not worker.saves_due])
+        if monotonic() >= poll_at:
+            self._poll()
+        self._progress.refresh()
+
+    def _handle(self, worker: Worker, report: m.Report) -> None:
         match report:
-            case Ready():
+            case m.Ready():
                 worker.ready = report
                 self._timeline.mark("loaded")
-                self._announce(worker, report)
-            case Hungry(rows):
+                self._progress.announce(worker, report)
+            case m.Hungry(rows):
                 worker.wants = rows
                 self._feed(worker)
-            case Tally():
-                worker.tally = report
-                if report.completion_tokens:
-                    self._timeline.mark("first token")
+            case m.Lookup(hashes):
+                worker.send(m.Found(self._rows.earlier.find(hashes)))
+            case m.Trying(group):
+                worker.trying = group
+            case m.Update():
+                self._keep(worker, report)
                 self._check_errors()
-            case Part(unit, data):
-                self._dealer.commit(unit, data)
-                self._timeline.mark("last part", again=True)
-                worker.units.remove(unit)
-                self._feed(worker)
-            case Notice(text):
-                self._warn(text)
-            case Failed(reason):
+                if report.parts:
+                    self._feed(worker)
+            case m.Notice(text):
+                self._progress.warn(text)
+            case m.Failed(reason):
+                worker.units.clear()  # it saved them on its way out
                 raise JobError(f"{worker} failed. {reason}")
+            case m.Died(cause):
+                self._dealer.suspects.accuse(worker, cause)
+                self._bury(worker, cause, excused=bool(worker.trying and worker.units))
 
     def _feed(self, worker: Worker) -> None:
-        if not worker.wants:
-            return
-        self._timeline.mark("first row")
-        if units := self._dealer.deal(worker.units, worker.wants):
-            worker.wants = 0
-            worker.units.update(unit.index for unit in units)
-            worker.send(units)
+        if worker.wants:
+            self._timeline.mark("first row")
+            self._dealer.deal(worker, alone=len(self._crew.live) == 1)
+
+    def _keep(self, worker: Worker, update: m.Update) -> None:
+        if update.tally.resumed_tokens and not worker.tally.resumed_tokens:
+            log.info("%s goes on from spills.", worker)
+        self._dealer.keep(worker, update)
+        if update.tally.completion_tokens:
+            self._timeline.mark("first token")
+        if update.parts and worker.ready:
+            self._timeline.mark("last part", again=True)
+            self._progress.compare(vars(worker.ready.numerics))
+        if update.parts or update.spills:
+            self._crew.credit(worker)
+
+    def _bury(self, worker: Worker, cause: str, excused: bool) -> None:
+        self._dealer.take_back(worker)
+        self._crew.replace(worker, cause, excused)
+
+    def _poll(self) -> None:
+        crew, suspects = self._crew, self._dealer.suspects
+        holders = [worker for worker in crew.live if worker.units]
+        moved = not holders or any(worker.stalled_seconds == 0 for worker in holders)
+        workers = [worker.describe() for worker in crew.live]
+        self._claims.beat(moved, workers, self._progress.rows_per_second)
+        # Capped: after Ctrl-Z or a suspended job, the workers have not been running either.
+        seconds, self._polled = min(monotonic() - self._polled, 2 * POLL_SECONDS), monotonic()
+        for worker, cause in crew.hangs(seconds):
+            self._bury(worker, cause, excused=False)
+        for worker in crew.live:
+            self._dealer.drop_committed(worker)
+            self._feed(worker)
+        idle = all(worker.wants and not worker.units for worker in crew.live)
+        if suspects.guilty and (idle or len(suspects.guilty) >= MOST_GUILTY):
+            raise JobError(suspects.verdict(self._config.skip_rows))
+
+    def _ask_to_save(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            if worker.units:
+                worker.saves_due += 1
+                worker.send(m.Save())
+
+    def _save_and_wait(self) -> None:
+        deadline = monotonic() + SAVE_SECONDS
+        awaited = [worker for worker in self._crew.live if worker.units]
+        self._ask_to_save(awaited)
+        while awaited and monotonic() < deadline:
+            worker, report = self._crew.receive(deadline - monotonic()) or (None, None)
+            if worker and worker in awaited:
+                if isinstance(report, m.Update):
+                    self._keep(worker, report)
+                if worker.saves_due <= 0 or isinstance(report, m.Died):
+                    awaited.remove(worker)
+        for worker in awaited:
+            self._progress.warn(f"{worker} did not answer, so it keeps only its last checkpoint.")
 
     def _check_errors(self) -> None:
-        dealer, tallies = self._dealer, [worker.tally for worker in self._workers]
-        admitted = dealer.rows_elsewhere + dealer.dealt_rows
+        store, live = self._store, self._crew.live
+        admitted = store.rows_done + sum(store.manifest.size(u) for w in live for u in w.units)
         if admitted >= RATE_FROM_ROWS:  # a smaller job is judged once its rows are stored
-            failed = sum((tally.failed_rows for tally in tallies), dealer.failed_elsewhere)
-            example = next(filter(None, (tally.first_error for tally in tallies)), None)
-            check_error_rate(failed, admitted, admitted, self._max_error_rate, example)
-
-    def _announce(self, worker: Worker, ready: Ready) -> None:
-        numerics = ready.numerics
-        log.info(
-            "%s: %s kernels (%s), %s, a cache of up to %s tokens.",
-            *(worker, numerics.kernels, numerics.device, numerics.dtype, f"{ready.cache_tokens:,}"),
-        )
-        if not numerics.reproducible:
-            self._warn(
-                f"The {numerics.kernels} kernels are not reproducible: results can vary with the "
-                "batch, dp and interruptions."
-            )
-        for part in self._store.parts.values():
-            if part.numerics and part.numerics != vars(numerics):
-                self._warn(
-                    f"Earlier parts have other numerics ({part.numerics}), so this run's bits can "
-                    "differ from those of a run on one kind of device."
-                )
-
-    def _warn(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            log.warning("Warning: %s", text)
-
-    def _show(self, bar: tqdm) -> None:
-        tallies = [worker.tally for worker in self._workers]
-        if seconds := self._timeline.since("first row"):
-            tokens = sum(tally.completion_tokens for tally in tallies)
-            bar.set_postfix_str(f"{tokens / seconds:,.0f} tokens/s", refresh=False)
-            bar.update(self._dealer.rows_elsewhere + sum(tally.rows for tally in tallies) - bar.n)
-        else:
-            bar.unpause()  # loading is no guide to the ETA
+            failed = sum((worker.tally.open_failures for worker in live), store.failed_rows)
+            check_error_rate(failed, admitted, self._config.max_error_rate, self._crew)

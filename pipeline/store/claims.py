@@ -8,39 +8,36 @@ import json
 import os
 import secrets
 import socket
-import time
-from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import psutil
 
 from pipeline.store.disk import Disk
 
-STALL_SECONDS = 120
+Card = dict[str, Any]  # what a launch says of itself
 
 
 class Claims:
-    def __init__(
-        self, disk: Disk, home: str, workers: int, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, disk: Disk, home: str, stall_seconds: float) -> None:
         self._disk = disk
         self._home = home
-        self._clock = clock
+        self._stall_seconds = stall_seconds
         self._owner = secrets.token_hex(8)
         process = {"pid": os.getpid(), "started": psutil.Process().create_time()}
-        self._card = {"machine": _machine(), **process, "workers": workers, "progress": -1}
+        self._card: Card = {"machine": _machine(), **process, "beats": 0, "progress": 0}
         self._held: dict[int, int] = {}  # unit -> the number of our claim
         self._seen: dict[str, tuple[int, float]] = {}  # owner -> its progress, and since when
         disk.make_folder(f"{home}/claims")
         disk.make_folder(f"{home}/owners")
-        self.beat(0)
 
-    def beat(self, progress: int) -> None:
-        """`progress` moves only when an engine does, so a hung launch loses its claims."""
-        if progress != self._card["progress"]:
-            self._card["progress"] = progress
-            name, card = f"{self._home}/owners/{self._owner}", json.dumps(self._card).encode()
-            self._disk.publish(name, card, self._home, replace=True, durable=False)
+    def beat(self, moved: bool, workers: list[dict[str, Any]], rows_per_second: float) -> None:
+        """A launch whose engines have not `moved` for a while loses its claims."""
+        card = self._card
+        card.update(beats=card["beats"] + 1, progress=card["progress"] + moved)
+        card.update(workers=workers, rows_per_second=rows_per_second)
+        name, data = f"{self._home}/owners/{self._owner}", json.dumps(card).encode()
+        self._disk.publish(name, data, self._home, replace=True, durable=False)
 
     def take(self, unit: int) -> bool:
         """A dead owner's claim is outbid by the next number, which only one launch can create."""
@@ -63,7 +60,7 @@ class Claims:
         """Of all live launches, this one and those still loading included."""
         others = set(self._disk.names(f"{self._home}/owners")) - {self._owner}
         cards = [self._card, *filter(None, map(self._alive, others))]
-        return sum(card["workers"] for card in cards)
+        return sum(len(card["workers"]) for card in cards)
 
     def leave(self) -> None:
         self._disk.remove(f"{self._home}/owners/{self._owner}")
@@ -71,18 +68,28 @@ class Claims:
     def _name(self, unit: int, number: int) -> str:
         return f"{self._home}/claims/{unit}.{number}"
 
-    def _alive(self, owner: str) -> dict[str, Any] | None:
+    def _alive(self, owner: str) -> Card | None:
         """The owner's card, unless it has left, died or stalled."""
-        try:
-            card = json.loads(self._disk.read(f"{self._home}/owners/{owner}") or b"")
-        except (ValueError, OSError):  # claims are not synced, so power loss can leave anything
-            return None
-        if card["machine"] == self._card["machine"] and not _running(card["pid"], card["started"]):
+        card = read_card(self._disk, self._home, owner)
+        if card is None:
             return None
         # On our own clock: no two nodes' clocks are ever compared.
         if owner not in self._seen or self._seen[owner][0] != card["progress"]:
-            self._seen[owner] = card["progress"], self._clock()
-        return card if self._clock() - self._seen[owner][1] < STALL_SECONDS else None
+            self._seen[owner] = card["progress"], monotonic()
+        return card if monotonic() - self._seen[owner][1] < self._stall_seconds else None
+
+
+def read_card(disk: Disk, home: str, owner: str) -> Card | None:
+    """None if the launch has left, or is known to be gone."""
+    try:
+        card = json.loads(disk.read(f"{home}/owners/{owner}") or b"")
+    except (ValueError, OSError):  # claims are not synced, so power loss can leave anything
+        return None
+    return None if is_local(card) and not _running(card["pid"], card["started"]) else card
+
+
+def is_local(card: Card) -> bool:
+    return card["machine"] == _machine()
 
 
 def _machine() -> str:

@@ -34,11 +34,22 @@ class Disk:
     def make_folder(self, name: str) -> None:
         (self.root / name).mkdir(parents=True, exist_ok=True)
 
+    def create(self, name: str, data: bytes) -> None:
+        with (self.root / name).open("xb") as file:
+            file.write(data)
+
+    def link(self, name: str, new: str) -> None:
+        os.link(self.root / name, self.root / new)
+
+    def rename(self, name: str, new: str) -> None:
+        os.replace(self.root / name, self.root / new)
+
     def remove(self, name: str) -> None:
         (self.root / name).unlink(missing_ok=True)
 
-    def sync(self, folder: str = ".") -> None:
-        descriptor = os.open(self.root / folder, os.O_RDONLY)
+    def sync(self, name: str = ".") -> None:
+        """A file's bytes, or a folder's entries."""
+        descriptor = os.open(self.root / name, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
@@ -48,20 +59,17 @@ class Disk:
         self, name: str, data: bytes, scratch: str, *, replace: bool = False, durable: bool = True
     ) -> bool:
         """Makes a whole file appear at once. Returns False if the name was already taken."""
-        draft, target = self.root / scratch / f"{secrets.token_hex(8)}.tmp", self.root / name
-        won = False
+        draft, won = f"{scratch}/{secrets.token_hex(8)}.tmp", False
         try:
-            with draft.open("xb") as file:
-                file.write(data)
-                if durable:
-                    file.flush()
-                    os.fsync(file.fileno())
+            self.create(draft, data)
+            if durable:
+                self.sync(draft)
             # link() refuses to overwrite, so the first finisher wins.
             with contextlib.suppress(FileExistsError):
-                (os.replace if replace else os.link)(draft, target)
+                (self.rename if replace else self.link)(draft, name)
                 won = True
         finally:
-            draft.unlink(missing_ok=True)
+            self.remove(draft)
         if durable:
             self.sync(os.path.dirname(name))
         return won

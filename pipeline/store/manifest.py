@@ -1,6 +1,7 @@
 """What a run is: settled by one scan, written once, and obeyed by every later launch."""
 
 import base64
+import errno
 import json
 import math
 from collections.abc import Iterable
@@ -10,7 +11,9 @@ import pyarrow as pa
 from pydantic import BaseModel, PlainSerializer, PlainValidator, ValidationError
 
 from pipeline.errors import JobError
+from pipeline.store.disk import Disk
 
+MANIFEST = "_run/manifest.json"
 FORMAT = 1
 UNIT_BYTES = 1 << 28
 
@@ -70,15 +73,48 @@ class Manifest(BaseModel, frozen=True):
     def size(self, unit: int) -> int:
         return self.cuts[unit + 1] - self.cuts[unit]
 
+    def span(self, unit: int) -> range:
+        return range(self.cuts[unit], self.cuts[unit + 1])
 
-def cut_units(sizes: Iterable[int], unit_rows: int | None) -> list[int]:
-    """Cuts rows of these sizes into units, with no regard to `dp`."""
-    cuts, rows, filled = {0}, 0, 0
+
+def find_manifest(disk: Disk) -> Manifest | None:
+    # Parts first: read the other way round, a run that a peer has just begun would look foreign.
+    parts = [name for name in disk.names() if name.endswith(".parquet")]
+    data = disk.read(MANIFEST)
+    if data is None and parts:
+        raise JobError(
+            f"{disk.root} has Parquet files, such as {min(parts)}, but no {MANIFEST}. Nothing was "
+            "changed. Choose another output."
+        )
+    return None if data is None else Manifest.parse(data, str(disk.root / MANIFEST))
+
+
+def publish_manifest(disk: Disk, manifest: Manifest) -> Manifest:
+    """Returns the one that won, which is a peer's if two launches began together."""
+    home = f"_run/{manifest.run_id}"
+    disk.make_folder(home)
+    try:
+        disk.publish(MANIFEST, manifest.model_dump_json(indent=1).encode(), home)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        raise JobError(
+            f"{disk.root} does not support hard links, which make commits safe. Set output to a "
+            "folder on a disk, then copy it."
+        ) from None
+    winner = find_manifest(disk)
+    assert winner
+    return winner
+
+
+def cut_units(sizes: Iterable[int], unit_rows: int | None) -> tuple[list[int], int]:
+    """Cuts rows of these sizes into units, with no regard to `dp`. Returns their total size too."""
+    cuts, rows, filled, total = {0}, 0, 0, 0
     for size in sizes:
         if filled + size > UNIT_BYTES:
             cuts.add(rows)
             filled = 0
-        rows, filled = rows + 1, filled + size
+        rows, filled, total = rows + 1, filled + size, total + size
     # A small job spreads over 32 workers, and 10^8 rows make about 10^4 files.
     step = unit_rows or max(1, min(math.isqrt(rows), rows // 32))
-    return [*sorted(cuts.union(range(0, rows, step))), rows]
+    return [*sorted(cuts.union(range(0, rows, step))), rows], total

@@ -21,6 +21,7 @@ class Footer:
     records: int
     failed_rows: dict[str, int]  # input rows, by error code
     numerics: dict[str, Any]
+    other_numerics: list[dict[str, Any]]  # of tokens that came from spills or earlier runs
     worker: dict[str, Any]
 
 
@@ -29,11 +30,16 @@ def part_name(unit: int) -> str:
 
 
 def encode_part(
-    table: pa.Table, run_id: str, unit: int, numerics: dict[str, Any], worker: dict[str, Any]
+    table: pa.Table,
+    run_id: str,
+    unit: int,
+    numerics: dict[str, Any],
+    other_numerics: list[dict[str, Any]],
+    worker: dict[str, Any],
 ) -> bytes:
     errors = table.select(["row_index", "error_code"]).drop_null().to_pydict()
     failed = Counter(dict(zip(errors["row_index"], errors["error_code"], strict=True)).values())
-    footer = Footer(run_id, unit, len(table), failed, numerics, worker)
+    footer = Footer(run_id, unit, len(table), failed, numerics, other_numerics, worker)
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, table.schema, compression="zstd", write_page_checksum=True) as file:
         file.write_table(table, max(1, ROW_GROUP_BYTES * len(table) // max(1, table.nbytes)))

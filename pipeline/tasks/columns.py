@@ -25,6 +25,7 @@ RESULTS = {
     "error": pa.string(),
     "request_hash": pa.string(),
 }
+SMALL_BYTES = 2**31 - 1  # a reader that joins more text than this needs 64-bit offsets
 # Some are held for scoring tasks, so that an input column has one name under every task.
 RESERVED = {*INDEXES, *RESULTS, "is_greedy", "choice", "choice_index"}
 RESERVED |= {"choice_logprobs", "choice_token_counts"}
@@ -36,7 +37,7 @@ class OutputColumns:
     carried: dict[str, str]  # name in the output -> name in the input
 
     @classmethod
-    def declare(cls, config: Config, inputs: Columns) -> "OutputColumns":
+    def declare(cls, config: Config, inputs: Columns, most_bytes: int) -> "OutputColumns":
         names = inputs.schema.names
         keep = names if config.keep_columns is None else config.keep_columns
         stored = {inputs.find(name, "keep_columns") for name in keep if names}
@@ -56,7 +57,10 @@ class OutputColumns:
             if sampling.logprobs is None:
                 del results["token_logprobs"]
         types = {new: inputs.schema.field(name).type for new, name in carried.items()}
-        return cls(pa.schema(INDEXES | types | results), carried)
+        types = INDEXES | types | results
+        if most_bytes > SMALL_BYTES:
+            types = {n: pa.large_string() if t == pa.string() else t for n, t in types.items()}
+        return cls(pa.schema(types), carried)
 
     def table(self, records: list[dict[str, Any]], inputs: pa.Table, first_row: int) -> pa.Table:
         """Each record, beside its row of `inputs`."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,6 +14,7 @@ from pipeline.errors import RowError
 from pipeline.model import Model
 from pipeline.prompts import PromptEncoder, PromptPlan
 from pipeline.sources import Row, match_column
+from pipeline.store.spills import Trace
 from pipeline.tasks.text import Detokenizer, StopStrings
 
 Record = dict[str, Any]
@@ -60,8 +61,7 @@ class Sample:
     request: Request
     record: Record
     stops: StopStrings | None
-    outputs: list[Output] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
+    trace: Trace
 
 
 class Generate:
@@ -70,11 +70,14 @@ class Generate:
         self._model = model
         self._encoder = PromptEncoder(config.prompt, plan, tokenizer, model.vocab_size)
         self._detokenizer = Detokenizer(tokenizer)
+        self._skipped = frozenset(config.skip_rows)
 
     def start(self, index: int, row: Row) -> tuple[list[Sample], list[Record]]:
         """The samples to generate, which share one request, or else the row's error records."""
         sampling = self._config.sampling
         try:
+            if index in self._skipped:
+                raise RowError("skipped", "the row is in skip_rows")
             if isinstance(row, RowError):
                 raise row
             sampling, own = row_sampling(sampling, row)
@@ -90,33 +93,47 @@ class Generate:
         stops = StopStrings(strings, sampling.min_tokens, self._detokenizer) if strings else None
         record = {"row_index": index, "prompt_tokens": len(prompt), "truncated_tokens": truncated}
         return [
-            Sample(request, record | {"sample_index": sample, "request_hash": digest}, stops)
-            for sample, digest in enumerate(self._hashes(request, strings))
+            Sample(
+                request, record | {"sample_index": n, "request_hash": digest}, stops, Trace(digest)
+            )
+            for n, digest in enumerate(self._hashes(request, strings))
         ], []
 
     def advance(self, sample: Sample, output: Output) -> Record | None:
         """Takes the next token, and returns the record if that ends the sample."""
         if output.finish == "error":
             return sample.record | _failed(NOT_FINITE)
-        sample.outputs.append(output)
-        sample.tokens.append(output.token)
-        tokens, stops = sample.tokens, sample.stops
-        stop = stops.find(tokens) if stops and (output.finish or stops.may_end(tokens)) else None
-        if stop:
+        trace, stops = sample.trace, sample.stops
+        trace.token_ids.append(output.token)
+        trace.token_logprobs.append(output.logprob)
+        if output.top_logprobs:
+            trace.top_logprobs.append(output.top_logprobs)
+        if output.finish or (stops and stops.may_end(trace.token_ids)):
+            return self._finish(sample)
+        return None
+
+    def resume(self, sample: Sample, trace: Trace) -> Record | None:
+        """Takes the tokens of a spill, and returns the record if they end the sample."""
+        sample.trace = trace
+        return self._finish(sample)
+
+    def _finish(self, sample: Sample) -> Record | None:
+        tokens, params, decoder = sample.trace.token_ids, sample.request.params, self._detokenizer
+        if stop := sample.stops and sample.stops.find(tokens):
             return self._record(sample, stop.tokens, stop.text, stop.string)
-        if output.finish == "stop":
-            text, token = self._detokenizer.text(tokens[:-1]), self._detokenizer.token(tokens[-1])
-            return self._record(sample, len(tokens), text, token)
-        if output.finish == "length":
-            return self._record(sample, len(tokens), self._detokenizer.text(tokens), None)
+        if tokens[-1] in params.stop_token_ids:
+            text = decoder.text(tokens[:-1])
+            return self._record(sample, len(tokens), text, decoder.token(tokens[-1]))
+        if len(tokens) == params.max_tokens:
+            return self._record(sample, len(tokens), decoder.text(tokens), None)
         return None
 
     def _record(self, sample: Sample, count: int, text: str, stop: str | None) -> Record:
-        outputs, wanted = sample.outputs[:count], sample.request.params.logprobs
-        logprobs, name = [output.logprob for output in outputs], self._detokenizer.token
+        trace, wanted = sample.trace, sample.request.params.logprobs
+        logprobs, name = trace.token_logprobs[:count], self._detokenizer.token
         record = sample.record | {
             "completion": text,
-            "token_ids": sample.tokens[:count],
+            "token_ids": trace.token_ids[:count],
             "finish_reason": "length" if stop is None else "stop",
             "stop_reason": stop,
             "completion_tokens": count,
@@ -126,8 +143,8 @@ class Generate:
             record["token_logprobs"] = logprobs
         if wanted:
             record["top_logprobs"] = [
-                [(token, name(token), logprob) for token, logprob in output.top_logprobs or ()]
-                for output in outputs
+                [(token, name(token), logprob) for token, logprob in top]
+                for top in trace.top_logprobs[:count]
             ]
         return record
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from engine import Engine, EngineConfig, Numerics
 from pipeline.job import Job
@@ -13,8 +14,6 @@ LoadEngine = Callable[[EngineConfig], Engine]
 
 @dataclass(frozen=True)
 class Start:
-    """The launcher's first message. Each later one is a list of units, in answer to Hungry."""
-
     job: Job
     engine: EngineConfig
     load_engine: LoadEngine
@@ -24,8 +23,37 @@ class Start:
 @dataclass(frozen=True)
 class Unit:
     index: int
-    first_row: int
+    span: range  # of row indexes
     rows: Rows
+    spills: list[bytes]
+    trials: list[range]  # if it is suspected of killing workers: its rows, to run group by group
+
+
+@dataclass(frozen=True)
+class Found:
+    """The answer to Lookup."""
+
+    results: dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Save:
+    """Asks for an Update with spills."""
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Another launch has committed this unit."""
+
+    unit: int
+
+
+Order = Start | list[Unit] | Found | Save | Drop
+
+
+@dataclass(frozen=True)
+class Pulse:
+    progress: int  # moves with each step and each row prepared
 
 
 @dataclass(frozen=True)
@@ -36,31 +64,48 @@ class Ready:
 
 @dataclass(frozen=True)
 class Hungry:
+    """Answered by a list of units, once there are any."""
+
     rows: int
+
+
+@dataclass(frozen=True)
+class Lookup:
+    hashes: list[str]
+
+
+@dataclass(frozen=True)
+class Trying:
+    """These rows are all that the worker runs."""
+
+    rows: range
 
 
 @dataclass
 class Tally:
     """A worker's totals so far."""
 
-    steps: int = 0
-    rows: int = 0
+    rows: int = 0  # in its parts
+    finish_reasons: Counter[str] = field(default_factory=Counter)
+    open_rows: int = 0  # finished, in units that are not
+    open_failures: Counter[str] = field(default_factory=Counter)  # of those, by error code
+    first_error: str | None = None
     prompt_tokens: int = 0
     computed_prompt_tokens: int = 0
     completion_tokens: int = 0
+    resumed_tokens: int = 0
+    reused_samples: int = 0
     preemptions: int = 0
     weight_bytes: int = 0
     peak_cache_bytes: int = 0
     peak_memory_bytes: int = 0
-    finish_reasons: Counter[str] = field(default_factory=Counter)
-    failed_rows: Counter[str] = field(default_factory=Counter)  # by error code
-    first_error: str | None = None
 
 
 @dataclass(frozen=True)
-class Part:
-    unit: int
-    data: bytes
+class Update:
+    tally: Tally
+    parts: dict[int, bytes]  # by unit
+    spills: dict[int, bytes] | None  # in answer to Save, those that have grown
 
 
 @dataclass(frozen=True)
@@ -70,7 +115,14 @@ class Notice:
 
 @dataclass(frozen=True)
 class Failed:
+    """Something that no restart would mend."""
+
     reason: str
 
 
-Report = Ready | Hungry | Tally | Part | Notice | Failed
+@dataclass(frozen=True)
+class Died:
+    cause: str
+
+
+Report = Pulse | Ready | Hungry | Lookup | Trying | Update | Notice | Failed | Died

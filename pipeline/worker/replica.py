@@ -1,28 +1,27 @@
-"""A worker's three threads. Only the engine runs on the main one, so the device never waits for
-a tokenizer or for Parquet.
+"""A worker's threads. Only the engine runs on the main one, so the device never waits for a
+tokenizer or for Parquet.
 
-    feed: units -> requests      step: requests -> tokens      collect: tokens -> parts
+    feed: units -> requests      step: requests -> tokens      collect: tokens -> parts and spills
 """
 
 import gc
 import logging
-import os
 import resource
 import sys
 import threading
 import time
-import traceback
 from collections import deque
-from collections.abc import Callable, Hashable
 from multiprocessing.connection import Connection
-from queue import Queue
+from queue import Queue, SimpleQueue
+from typing import Any
 
-from engine import CacheTooSmall, EngineError, Output, Request
+from engine import CacheTooSmall, Output, Request
 from pipeline.errors import JobError
 from pipeline.model import load_tokenizer
 from pipeline.tasks.generate import Generate
-from pipeline.worker.ledger import Ledger, OpenUnit
-from pipeline.worker.messages import Failed, Hungry, Notice, Ready, Report, Start
+from pipeline.worker.ledger import Ledger, OpenRow, OpenUnit, SampleId
+from pipeline.worker.link import Link
+from pipeline.worker.messages import Drop, Hungry, Lookup, Ready, Save, Start, Trying
 from pipeline.worker.ordering import by_prefix
 
 # Samples ordered together. The first window is small, so that the engine starts soon.
@@ -37,83 +36,82 @@ def serve(connection: Connection) -> None:
     link.guard(lambda: Replica(link).run())
 
 
-class Link(logging.Handler):
-    """The connection to the launcher. Warnings go there too, to be printed once for all workers."""
-
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(logging.WARNING)
-        self.receive = connection.recv
-        self._connection = connection
-        self._sending = threading.Lock()
-
-    def send(self, report: Report) -> None:
-        with self._sending:
-            self._connection.send(report)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.send(Notice(record.getMessage()))
-
-    def guard(self, work: Callable[[], None]) -> None:
-        """Runs `work`. However it ends, the process ends too, with the reason sent."""
-        try:
-            work()
-        except (EOFError, ConnectionError):  # the launcher is gone
-            pass
-        except (JobError, EngineError) as error:
-            self.send(Failed(str(error)))
-        except Exception as error:
-            traceback.print_exc()
-            self.send(Failed(f"{type(error).__name__}: {error}"))
-        finally:
-            os._exit(1)
-
-
 class Replica:
     def __init__(self, link: Link) -> None:
         start: Start = link.receive()
         job = start.job
         self._link = link
+        self._config = job.config
         self._engine = start.load_engine(start.engine)
         tokenizer = load_tokenizer(job.model.tokenizer_folder, job.config.trust_remote_code)
         self._task = Generate(job.config, job.model, job.prompts, tokenizer)
         self._ledger = Ledger(start, self._task, self._engine.numerics)
-        self._samples_per_row = job.config.sampling.n
+        self._answers: SimpleQueue[Any] = SimpleQueue()  # to what the feeding thread asks
         self._requests: deque[Request] = deque()
-        self._aborts: deque[tuple[Hashable, int]] = deque()
+        self._aborts: deque[SampleId] = deque()
         self._changed = threading.Condition()  # of the length of `_requests`
         # Bounded, so that a collector that falls behind holds the engine back.
-        self._events: Queue[OpenUnit | list[Output]] = Queue(maxsize=64)
+        self._events: Queue[list[Output] | list[OpenRow] | Save | Drop] = Queue(maxsize=64)
 
     def run(self) -> None:
         gc.freeze()  # or every full collection would walk all that the imports made
         limits = self._engine.limits
         self._link.send(Ready(self._engine.numerics, limits.num_blocks * limits.block_size))
-        for work in (self._feed, self._collect):
-            threading.Thread(target=self._link.guard, args=[work], daemon=True).start()
+        for work in (self._listen, self._feed, self._collect):
+            self._link.start(work)
         try:
             while True:
                 self._step()
         except CacheTooSmall as error:
             raise JobError(f"Row {error.request_id} cannot finish: {error}") from None
         finally:
-            self._events.join()  # what has finished is kept
+            self._events.put(Save())
+            self._events.join()
+
+    def _listen(self) -> None:
+        while True:
+            order = self._link.receive()
+            (self._events if isinstance(order, Save | Drop) else self._answers).put(order)
 
     def _feed(self) -> None:
         window = FIRST_WINDOW
         while True:
-            rows = max(1, window // self._samples_per_row)
+            wanted = max(1, window // self._config.sampling.n)
             with self._changed:
-                while len(self._requests) > rows // 4:
+                while len(self._requests) > wanted // 4:
                     self._changed.wait()
-            self._link.send(Hungry(rows))
-            units = [OpenUnit.start(unit, self._task) for unit in self._link.receive()]
-            for unit in units:
-                self._events.put(unit)
-            ordered = by_prefix([request for unit in units for request in unit.requests])
-            with self._changed:
-                self._requests += ordered
-                self._changed.notify_all()
+            self._link.send(Hungry(wanted))
+            units = [OpenUnit(unit) for unit in self._answers.get()]
+            if units[0].unit.trials:
+                self._try(units[0])
+            else:
+                self._admit([(unit, index) for unit in units for index in unit.unit.span])
             window = min(2 * window, WINDOW)
+
+    def _try(self, unit: OpenUnit) -> None:
+        """One group at a time, so that the launcher knows which to blame for a crash."""
+        for group in unit.unit.trials:
+            self._link.send(Trying(group))
+            self._admit([(unit, index) for index in group])
+            self._events.join()
+            while self._ledger.running:
+                time.sleep(0.01)
+
+    def _admit(self, places: list[tuple[OpenUnit, int]]) -> None:
+        rows, earlier = [], {}
+        for unit, index in places:
+            rows.append(OpenRow(unit, index, self._task))
+            self._link.progress += 1
+        if self._config.reuse:
+            samples = (sample for row in rows for sample in row.unfinished.values())
+            self._link.send(Lookup([sample.trace.request_hash for sample in samples]))
+            earlier = self._answers.get().results
+        requests = [request for row in rows if (request := row.restore(self._task, earlier))]
+        self._events.put(rows)
+        ordered = by_prefix(requests)
+        with self._changed:
+            self._requests += ordered
+            self._changed.notify_all()
 
     def _step(self) -> None:
         engine = self._engine
@@ -124,31 +122,34 @@ class Replica:
             while self._requests and engine.unfinished < 2 * engine.limits.max_num_seqs:
                 engine.add(self._requests.popleft())
                 self._changed.notify_all()
-        self._events.put(engine.step())
+        if outputs := engine.step():
+            self._events.put(outputs)
+        self._link.progress += 1
 
     def _collect(self) -> None:
         ledger, reported = self._ledger, 0.0
         while True:
-            event = self._events.get()
-            first_token = not ledger.tally.completion_tokens
-            if isinstance(event, OpenUnit):
-                ledger.open(event)
-            else:
-                self._aborts += [(out.request_id, out.sample) for out in event if ledger.take(out)]
-            urgent = ledger.parts or first_token or isinstance(event, OpenUnit)
-            if urgent or time.monotonic() - reported > REPORT_SECONDS:
-                self._report()
+            event: Any = self._events.get()
+            urgent = True
+            match event:
+                case [Output(), *_]:
+                    urgent = not ledger.tally.completion_tokens
+                    self._aborts += ledger.take(event)
+                case [OpenRow(), *_]:
+                    ledger.open(event)
+                case Drop(unit):
+                    ledger.drop(unit)
+            if urgent or ledger.parts or time.monotonic() - reported > REPORT_SECONDS:
+                self._measure()
+                self._link.send(ledger.update(save=isinstance(event, Save)))
                 reported = time.monotonic()
             self._events.task_done()
 
-    def _report(self) -> None:
+    def _measure(self) -> None:
         tally, stats, limits = self._ledger.tally, self._engine.stats, self._engine.limits
-        tally.steps, tally.preemptions = stats.steps, stats.preemptions
+        tally.preemptions = stats.preemptions
         tally.computed_prompt_tokens = stats.computed_prompt_tokens
         tally.weight_bytes = limits.weight_bytes
         tally.peak_cache_bytes = stats.peak_blocks * limits.block_bytes
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         tally.peak_memory_bytes = peak * (1 if sys.platform == "darwin" else 1024)
-        self._link.send(tally)  # before the parts, since the last of those ends the run
-        while self._ledger.parts:
-            self._link.send(self._ledger.parts.pop(0))

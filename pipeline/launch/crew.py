@@ -1,0 +1,102 @@
+"""Keeps a worker on each device: notices a hang, and replaces the dead."""
+
+import logging
+import queue
+from collections import Counter
+from collections.abc import Iterator
+from time import monotonic
+
+from engine import EngineConfig
+from pipeline.config import Launcher
+from pipeline.errors import JobError
+from pipeline.job import Job
+from pipeline.launch.devices import Device
+from pipeline.launch.process import Inbox, Worker
+from pipeline.worker.messages import LoadEngine, Pulse, Report, Start
+
+log = logging.getLogger(__name__)
+
+SILENT_SECONDS = 30
+LOADING_PATIENCE = 10  # loading shows no progress, and a slow import can block the pulse
+EXIT_SECONDS = 1.5
+
+
+class Crew:
+    def __init__(self, devices: list[Device], settings: Launcher) -> None:
+        """The workers import their libraries at once, but load no weights until `start`."""
+        self._settings = settings
+        self._inbox: Inbox = queue.SimpleQueue()
+        self._deaths: Counter[int] = Counter()  # by rank, since it last saved any work
+        self._replicas = len(devices)
+        self.everyone = [Worker(rank, device, self._inbox) for rank, device in enumerate(devices)]
+        self.live = list(self.everyone)
+
+    def start(self, job: Job, load_engine: LoadEngine) -> None:
+        self._job, self._load_engine = job, load_engine
+        for worker in self.live:
+            self._brief(worker)
+
+    def receive(self, seconds: float) -> tuple[Worker, Report] | None:
+        try:
+            worker, report = self._inbox.get(timeout=max(0, seconds))
+        except queue.Empty:
+            return None
+        worker.silent_seconds = 0
+        if isinstance(report, Pulse) and report.progress != worker.progress:
+            worker.progress, worker.stalled_seconds = report.progress, 0
+        return (worker, report) if worker in self.live else None
+
+    def hangs(self, seconds: float) -> Iterator[tuple[Worker, str]]:
+        """Counts `seconds` more against each worker, and yields those past their limit."""
+        limit = self._settings.stall_seconds
+        for worker in list(self.live):
+            patience, busy = (1, bool(worker.units)) if worker.ready else (LOADING_PATIENCE, True)
+            worker.silent_seconds += seconds
+            worker.stalled_seconds = worker.stalled_seconds + seconds if busy else 0
+            if worker.silent_seconds > patience * min(SILENT_SECONDS, limit):
+                yield worker, f"hung: it has not answered for {worker.silent_seconds:.0f} s"
+            elif worker.stalled_seconds > patience * limit:
+                waited = f"{worker.stalled_seconds:.0f} s (see launcher.stall_seconds)"
+                yield worker, f"hung: it has made no progress for {waited}"
+
+    def credit(self, worker: Worker) -> None:
+        self._deaths[worker.rank] = 0
+
+    def replace(self, worker: Worker, cause: str, excused: bool) -> None:
+        """A death is `excused` when it serves to find the row behind earlier ones."""
+        worker.kill()
+        worker.death = cause
+        self.live.remove(worker)
+        self._deaths[worker.rank] += not excused
+        if self._deaths[worker.rank] <= self._settings.max_restarts:
+            log.warning("%s %s. It is restarted.", worker, cause)
+            self.live.append(Worker(worker.rank, worker.device, self._inbox))
+            self.everyone.append(self.live[-1])
+            self._brief(self.live[-1])
+            return
+        spent = (
+            f"{worker} {cause}, and launcher.max_restarts={self._settings.max_restarts} is spent"
+        )
+        if not self.live:
+            raise JobError(f"{spent}. Finished work is kept, and the same command resumes.")
+        log.warning("%s. The others go on without it.", spent)
+
+    def dismiss(self) -> None:
+        """A worker holds nothing that outlives it, so it needs no notice."""
+        deadline = monotonic() + EXIT_SECONDS
+        for worker in self.live:
+            worker.kill()
+        for worker in self.everyone:
+            worker.join(max(0, deadline - monotonic()))
+
+    def _brief(self, worker: Worker) -> None:
+        model, kind = self._job.model, worker.device.kind
+        engine = EngineConfig(
+            model=model.folder,
+            device=kind,
+            dtype=model.dtype,
+            max_model_len=model.max_model_len,
+            tuning=self._job.config.engine,
+            replicas=self._replicas if kind == "cpu" else 1,
+        )
+        worker.send(Start(self._job, engine, self._load_engine, worker.describe()))

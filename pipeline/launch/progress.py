@@ -1,0 +1,84 @@
+"""What a launch shows while it runs."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from pipeline.launch.crew import Crew
+from pipeline.launch.process import Worker
+from pipeline.launch.summary import Timeline
+from pipeline.store import Store
+from pipeline.worker.messages import Ready
+
+log = logging.getLogger(__name__)
+
+BAR = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} rows [{elapsed}, ETA {remaining}{postfix}]"
+
+
+class Progress:
+    def __init__(self, store: Store, crew: Crew, timeline: Timeline) -> None:
+        self._store = store
+        self._crew = crew
+        self._timeline = timeline
+        self._said: set[str] = set()
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[None]:
+        self._bar = tqdm(
+            total=self._store.manifest.rows,
+            initial=self._store.rows_done,
+            bar_format=BAR,
+            mininterval=0.5 if sys.stderr.isatty() else 30,
+            miniters=0,
+            smoothing=0,
+        )
+        with self._bar, logging_redirect_tqdm():
+            yield
+
+    @property
+    def rows_per_second(self) -> float:
+        rows = sum(w.tally.rows for w in self._crew.everyone) + self._open_rows()
+        return rows and rows / self._timeline.since("first row")
+
+    def refresh(self) -> None:
+        if seconds := self._timeline.since("first row"):
+            tokens = sum(worker.tally.completion_tokens for worker in self._crew.everyone)
+            self._bar.set_postfix_str(f"{tokens / seconds:,.0f} tokens/s", refresh=False)
+            # Rows can be open here and already committed by a peer.
+            done = min(self._store.rows_done + self._open_rows(), self._store.manifest.rows)
+            self._bar.update(done - self._bar.n)
+        else:
+            self._bar.unpause()  # loading is no guide to the ETA
+
+    def announce(self, worker: Worker, ready: Ready) -> None:
+        numerics = ready.numerics
+        log.info(
+            "%s: %s kernels (%s), %s, a cache of up to %s tokens.",
+            *(worker, numerics.kernels, numerics.device, numerics.dtype, f"{ready.cache_tokens:,}"),
+        )
+        if not numerics.reproducible:
+            self.warn(
+                f"The {numerics.kernels} kernels are not reproducible: results can vary with the "
+                "batch, dp and interruptions."
+            )
+        self.compare(vars(numerics))
+
+    def compare(self, numerics: dict[str, object]) -> None:
+        for other in self._store.numerics:
+            if other != numerics:
+                self.warn(
+                    f"Some results have other numerics ({other}), so this run's bits can differ "
+                    "from those of a run on one kind of device."
+                )
+
+    def warn(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.warning("Warning: %s", text)
+
+    def _open_rows(self) -> int:
+        return sum(worker.tally.open_rows for worker in self._crew.live)

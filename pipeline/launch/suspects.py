@@ -1,0 +1,68 @@
+"""Finds the row that keeps killing workers.
+
+A unit that was in two crashes, with nothing saved between them, runs alone. Each further crash
+narrows the suspicion to the group of rows that was running, which is then split in turn.
+"""
+
+from dataclasses import dataclass
+
+from pipeline.launch.process import Worker
+
+SUSPECT_AFTER = 2  # crashes with other units
+GUILTY_AFTER = 3  # crashes of one row alone
+WAYS = 16  # more ways mean fewer restarts, and more time in small batches
+
+
+@dataclass
+class Case:
+    crashes: int = 0
+    rows: range | None = None  # the narrowest group that crashed alone
+    strikes: int = 0  # against that very group
+    victim: int | None = None  # the rank of the last worker that it killed
+
+
+class Suspects:
+    def __init__(self) -> None:
+        self.guilty: dict[int, tuple[int, str]] = {}  # unit -> the row, and what it did
+        self._cases: dict[int, Case] = {}
+
+    def __contains__(self, unit: int) -> bool:
+        return unit in self._cases and self._cases[unit].crashes >= SUSPECT_AFTER
+
+    def accuse(self, worker: Worker, cause: str) -> None:
+        for unit in worker.units:
+            case = self._cases.setdefault(unit, Case())
+            case.crashes += 1
+            if rows := worker.trying:
+                case.strikes = case.strikes + 1 if rows == case.rows else 1
+                case.rows, case.victim = rows, worker.rank
+                if len(rows) == 1 and case.strikes == GUILTY_AFTER:
+                    self.guilty[unit] = rows[0], f"{worker} {cause}"
+
+    def credit(self, unit: int) -> None:
+        """The unit got further, so earlier crashes may have had another cause."""
+        if unit in self:
+            self._cases[unit].strikes = 0
+        else:
+            self._cases.pop(unit, None)
+
+    def may_try(self, unit: int, worker: Worker, alone: bool) -> bool:
+        """Workers take turns, or a broken device would convict an innocent row."""
+        return unit not in self.guilty and (alone or self._cases[unit].victim != worker.rank)
+
+    def trials(self, unit: int, span: range) -> list[range]:
+        if unit not in self:
+            return []
+        if (rows := self._cases[unit].rows) is None:
+            return [span]
+        size = -(-len(rows) // WAYS)
+        groups = [rows[first : first + size] for first in range(0, len(rows), size)]
+        return list(
+            filter(None, [range(span.start, rows.start), *groups, range(rows.stop, span.stop)])
+        )
+
+    def verdict(self, skipped: tuple[int, ...]) -> str:
+        found = sorted(self.guilty.values())
+        rows = ",".join(map(str, sorted({*skipped, *(row for row, _ in found)})))
+        charges = " ".join(f"Row {row} keeps killing workers: {what}." for row, what in found)
+        return f"{charges} Finished work is kept. To go on, add 'skip_rows=[{rows}]'."

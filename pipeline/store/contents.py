@@ -1,0 +1,92 @@
+"""What a run's folder holds. Looking changes nothing, so it is safe during a run."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline.errors import JobError
+from pipeline.store.disk import Disk
+from pipeline.store.manifest import MANIFEST, Manifest, find_manifest
+from pipeline.store.parts import DamagedPart, Footer, part_name, read_footer
+from pipeline.store.spills import Spills
+
+SUCCESS = "_SUCCESS"
+
+
+class NoRun(JobError, FileNotFoundError):
+    pass
+
+
+class Contents:
+    """A unit is done exactly when its part exists; nothing else records progress."""
+
+    def __init__(self, disk: Disk, manifest: Manifest, verify: bool = False) -> None:
+        self.disk = disk
+        self.manifest = manifest
+        self.home = f"_run/{manifest.run_id}"
+        self.spills = Spills(disk, self.home)
+        self.parts: dict[int, Footer] = {}
+        self.damaged: dict[int, str] = {}  # unit -> what is wrong with its part
+        self.rows_done = 0
+        self.failed_rows: Counter[str] = Counter()
+        self.numerics: list[dict[str, Any]] = []
+        self._verify = verify
+        # Whatever _SUCCESS says: a part may have been deleted or cut short since.
+        for unit in manifest.units:
+            self.check(unit)
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str], verify: bool = False) -> Self:
+        disk = Disk(Path(path).expanduser())
+        manifest = find_manifest(disk) if disk.root.is_dir() else None
+        if manifest is None:
+            raise NoRun(f"There is no run in {disk.root}: it has no {MANIFEST}.")
+        return cls(disk, manifest, verify)
+
+    @property
+    def complete(self) -> bool:
+        return len(self.parts) == len(self.manifest.units)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.complete and self.disk.exists(SUCCESS)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Of the sound parts. Each is contiguous and sorted, so this is the input's order."""
+        return [self.disk.root / part_name(unit) for unit in sorted(self.parts)]
+
+    def shortfall(self) -> str | None:
+        """A warning for whoever reads a run that is not finished."""
+        if self.complete:
+            return None if self.succeeded else f"{self.disk.root} is incomplete: no {SUCCESS}."
+        damage = "".join(f" {part_name(unit)} is damaged." for unit in self.damaged)
+        return (
+            f"{self.disk.root} is incomplete: {self.rows_done:,} of {self.manifest.rows:,} rows."
+            f"{damage} Short answers finish first, so scores on these rows are biased."
+        )
+
+    def check(self, unit: int) -> bool:
+        """Whether a sound part is there, whoever wrote it."""
+        if unit not in self.parts:
+            try:
+                with self.disk.open(part_name(unit)) as file:
+                    self._count(read_footer(file, self.manifest, unit, self._verify))
+            except FileNotFoundError:
+                pass
+            except DamagedPart as damage:
+                self._note_damage(unit, str(damage))
+        return unit in self.parts
+
+    def _note_damage(self, unit: int, reason: str) -> None:
+        self.damaged[unit] = reason
+
+    def _count(self, footer: Footer) -> None:
+        self.parts[footer.unit] = footer
+        self.damaged.pop(footer.unit, None)
+        self.rows_done += self.manifest.size(footer.unit)
+        self.failed_rows.update(footer.failed_rows)
+        for numerics in (footer.numerics, *footer.other_numerics):
+            if numerics and numerics not in self.numerics:
+                self.numerics.append(numerics)

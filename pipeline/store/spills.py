@@ -1,0 +1,111 @@
+"""What has been sampled for units that have no part yet. Losing a spill costs only compute."""
+
+import json
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from pipeline.store.disk import Disk
+
+SCHEMA = pa.schema(
+    {
+        "row_index": pa.int64(),
+        "sample_index": pa.int32(),
+        "request_hash": pa.string(),
+        "token_ids": pa.list_(pa.int32()),
+        "token_logprobs": pa.list_(pa.float64()),
+        "top_logprobs": pa.list_(pa.list_(pa.struct({"id": pa.int32(), "logprob": pa.float64()}))),
+    }
+)
+CHECKSUM_BYTES = 16
+
+
+@dataclass(slots=True)
+class Trace:
+    """A sample from its start, as far as it has come."""
+
+    request_hash: str
+    token_ids: list[int] = field(default_factory=list)
+    token_logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+
+
+@dataclass
+class Spill:
+    traces: dict[tuple[int, int], Trace] = field(default_factory=dict)  # by row and sample
+    numerics: list[dict[str, Any]] = field(default_factory=list)  # all that had a hand in them
+
+    @classmethod
+    def merge(cls, files: Iterable[bytes]) -> "Spill":
+        """Of each sample's traces in the sound files, the longest."""
+        spill = cls()
+        for data in files:
+            checksum, body = data[:CHECKSUM_BYTES], data[CHECKSUM_BYTES:]
+            if checksum != xxhash.xxh3_128_digest(body):
+                continue
+            table = pa.ipc.open_stream(body).read_all()
+            spill.credit(json.loads(table.schema.metadata[b"numerics"]))
+            columns = table.to_pydict().values()
+            for row, sample, digest, ids, logprobs, tops in zip(*columns, strict=True):
+                if len(ids) > len(spill.traces.get((row, sample), Trace("")).token_ids):
+                    pairs = [[(entry["id"], entry["logprob"]) for entry in top] for top in tops]
+                    spill.traces[row, sample] = Trace(digest, ids, logprobs, pairs)
+        return spill
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(trace.token_ids) for trace in self.traces.values())
+
+    def credit(self, numerics: Iterable[dict[str, Any]]) -> None:
+        for entry in numerics:
+            if entry not in self.numerics:
+                self.numerics.append(entry)
+
+    def encode(self) -> bytes:
+        begun = {key: trace for key, trace in self.traces.items() if trace.token_ids}
+        columns = [[row for row, _ in begun], [sample for _, sample in begun]]
+        columns += [[getattr(trace, name) for trace in begun.values()] for name in SCHEMA.names[2:]]
+        schema = SCHEMA.with_metadata({"numerics": json.dumps(self.numerics)})
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, schema) as stream:
+            stream.write_table(pa.table(columns, schema=schema))
+        body = sink.getvalue().to_pybytes()
+        return xxhash.xxh3_128_digest(body) + body
+
+
+class Spills:
+    """Each spill is a new file, `<unit>.<random>`, so no two writers ever meet."""
+
+    def __init__(self, disk: Disk, home: str) -> None:
+        self.folder = f"{home}/spills"
+        self._disk = disk
+        self._home = home
+        self._known: dict[int, list[str]] = {}  # the files that a unit's next spill supersedes
+
+    def units(self) -> set[int]:
+        heads = (name.partition(".")[0] for name in self._disk.names(self.folder))
+        return {int(head) for head in heads if head.isdecimal()}
+
+    def read(self, unit: int) -> list[bytes]:
+        self._known[unit] = self._names(unit)
+        return [data for name in self._known[unit] if (data := self._disk.read(name))]
+
+    def write(self, unit: int, data: bytes) -> None:
+        name = f"{self.folder}/{unit}.{secrets.token_hex(8)}"
+        self._disk.publish(name, data, self._home)
+        for older in self._known.get(unit, ()):
+            self._disk.remove(older)
+        self._known[unit] = [name]
+
+    def discard(self, unit: int) -> None:
+        self._known.pop(unit, None)
+        for name in self._names(unit):
+            self._disk.remove(name)
+
+    def _names(self, unit: int) -> list[str]:
+        names = self._disk.names(self.folder)
+        return [f"{self.folder}/{name}" for name in names if name.startswith(f"{unit}.")]

@@ -1,0 +1,56 @@
+"""A worker's connection to its launcher."""
+
+import logging
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+from engine import EngineError
+from pipeline.errors import JobError
+from pipeline.worker.messages import Died, Failed, Notice, Pulse, Report
+
+PULSE_SECONDS = 0.5
+
+
+class Link(logging.Handler):
+    """Warnings go through it too, to be printed once for all workers."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(logging.WARNING)
+        self.receive = connection.recv
+        self.progress = 0
+        self._connection = connection
+        self._sending = threading.Lock()
+        self.start(self._pulse)
+
+    def send(self, report: Report) -> None:
+        with self._sending:
+            self._connection.send(report)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(Notice(record.getMessage()))
+
+    def start(self, work: Callable[[], None]) -> None:
+        threading.Thread(target=self.guard, args=[work], daemon=True).start()
+
+    def guard(self, work: Callable[[], None]) -> None:
+        """Runs `work`. However it ends, the process ends too, with the reason sent."""
+        try:
+            work()
+        except (EOFError, ConnectionError):  # the launcher is gone
+            pass
+        except (JobError, EngineError) as error:
+            self.send(Failed(str(error)))
+        except Exception as error:
+            traceback.print_exc()
+            self.send(Died(f"raised {type(error).__name__}: {error}".rstrip(". ")))
+        finally:
+            os._exit(1)
+
+    def _pulse(self) -> None:
+        while True:
+            self.send(Pulse(self.progress))
+            time.sleep(PULSE_SECONDS)

@@ -1,0 +1,163 @@
+"""Launches on a simulated machine: a disk that forgets, a clock that is set, and workers that run
+in their launcher's thread."""
+
+import errno
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline.launch.process import Worker
+from pipeline.model import load_tokenizer
+from pipeline.store.disk import Disk
+from pipeline.tasks.generate import Generate
+from pipeline.worker import messages as m
+from pipeline.worker.ledger import Ledger, OpenRow, OpenUnit
+
+FOLDER = "a folder"
+
+
+class Crash(BaseException):
+    pass
+
+
+@dataclass
+class File:
+    data: bytes
+    synced: bool = False
+
+
+class Volume:
+    def __init__(self):
+        self.entries = {}
+        self.durable = {}
+
+    def lose_power(self, chance, odds):
+        """Each unsynced change survives with these odds, whatever happens to the others."""
+        kept = {".": FOLDER}
+        for name in sorted(self.entries | self.durable):
+            entry = (self.entries if chance.random() < odds else self.durable).get(name)
+            if entry and (os.path.dirname(name) or ".") in kept:
+                kept[name] = entry
+            if isinstance(entry, File) and not entry.synced:
+                entry.data, entry.synced = entry.data[: int(odds * len(entry.data))], True
+        del kept["."]
+        self.entries, self.durable = kept, dict(kept)
+
+
+class SimulatedDisk(Disk):
+    """`before(writes)` runs ahead of every operation, and may raise or wait."""
+
+    def __init__(self, volume, before=lambda writes: None):
+        super().__init__(Path("/simulated"))
+        self.volume, self.before = volume, before
+
+    def names(self, folder="."):
+        self.before(False)
+        return [os.path.basename(name) for name in _inside(self.volume.entries, folder)]
+
+    def exists(self, name):
+        self.before(False)
+        return name in self.volume.entries
+
+    def open(self, name):
+        if (data := self.read(name)) is None:
+            raise FileNotFoundError(name)
+        return io.BytesIO(data)
+
+    def read(self, name):
+        self.before(False)
+        return self.volume.entries[name].data if name in self.volume.entries else None
+
+    def make_folder(self, name):
+        self.before(True)
+        for folder in [Path(name), *Path(name).parents][:-1]:
+            self.volume.entries[str(folder)] = FOLDER
+
+    def create(self, name, data):
+        self.before(True)
+        self._add(name, file := File(data[: len(data) // 2]))
+        self.before(True)
+        file.data = data
+
+    def link(self, name, new):
+        self.before(True)
+        self._add(new, self.volume.entries[name])
+
+    def rename(self, name, new):
+        self.before(True)
+        self.volume.entries[new] = self.volume.entries.pop(name)
+
+    def remove(self, name):
+        self.before(True)
+        self.volume.entries.pop(name, None)
+
+    def sync(self, name="."):
+        self.before(True)
+        entries, durable = self.volume.entries, self.volume.durable
+        if isinstance(entries.get(name), File):
+            entries[name].synced = True
+        for old in _inside(durable, name):
+            del durable[old]
+        durable.update({new: entries[new] for new in _inside(entries, name)})
+
+    def _add(self, name, file):
+        if name in self.volume.entries:
+            raise FileExistsError(errno.EEXIST, name)
+        if (folder := os.path.dirname(name)) and folder not in self.volume.entries:
+            raise FileNotFoundError(errno.ENOENT, folder)
+        self.volume.entries[name] = file
+
+
+def _inside(entries, folder):
+    return [name for name in entries if (os.path.dirname(name) or ".") == (folder or ".")]
+
+
+class InlineWorker(Worker):
+    """The real ledger and task, with no process and no thread. `work` takes one step."""
+
+    tokenizers = {}
+
+    def _start(self):
+        self._steps = 0
+
+    def describe(self):
+        return {"rank": self.rank, "host": "here", "pid": 0, "device": "cpu"}
+
+    def kill(self):
+        pass
+
+    def join(self, seconds):
+        pass
+
+    def send(self, order):
+        match order:
+            case m.Start(job, config, load_engine):
+                folder = job.model.tokenizer_folder
+                if folder not in self.tokenizers:
+                    self.tokenizers[folder] = load_tokenizer(folder, False)
+                self._engine = load_engine(config)
+                self._task = Generate(job.config, job.model, job.prompts, self.tokenizers[folder])
+                self._ledger = Ledger(order, self._task, self._engine.numerics)
+                self._report(m.Ready(self._engine.numerics, 0), m.Hungry(2))
+            case m.Save():
+                self._report(self._ledger.update(save=True))
+            case m.Drop(unit):
+                self._ledger.drop(unit)
+            case list():
+                for unit in map(OpenUnit, order):
+                    rows = [OpenRow(unit, index, self._task) for index in unit.unit.span]
+                    for request in filter(None, [row.restore(self._task, {}) for row in rows]):
+                        self._engine.add(request)
+                    self._ledger.open(rows)
+                self._report(m.Hungry(2))
+
+    def work(self):
+        for sample in self._ledger.take(self._engine.step()):
+            self._engine.abort(*sample)
+        self._steps += 1
+        self._report(m.Pulse(self._steps), self._ledger.update(save=False))
+
+    def _report(self, *reports):
+        for report in reports:
+            self._inbox.put((self, report))
