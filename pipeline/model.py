@@ -41,6 +41,13 @@ def load_tokenizer(folder: Path | str, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
+def token_ids(tokenizer: Any, text: str, special: bool) -> list[int]:
+    if not tokenizer.is_fast:
+        return tokenizer.encode(text, add_special_tokens=special)
+    # `encode` also works out offsets, which takes half as long again.
+    return tokenizer.backend_tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+
+
 class ModelFiles:
     """A model and its tokenizer, opened without their weights."""
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from pipeline.config import Prompt
 from pipeline.errors import RowError
+from pipeline.model import token_ids
 
 Message = dict[str, Any]
 
@@ -20,9 +21,8 @@ def apply_chat_template(settings: Prompt, tokenizer: Any, chat: list[Message]) -
         chat = [{"role": "system", "content": settings.system}, *chat]
     options = {"add_generation_prompt": True, "chat_template": settings.chat_template}
     options |= settings.chat_template_kwargs
-    if settings.add_special_tokens:
-        return tokenizer.encode(tokenizer.apply_chat_template(chat, tokenize=False, **options))
-    return tokenizer.apply_chat_template(chat, return_dict=False, **options)
+    text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
+    return token_ids(tokenizer, text, bool(settings.add_special_tokens))
 
 
 def _without_nulls(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pipeline.config import Prompt
 from pipeline.errors import RowError
+from pipeline.model import token_ids
 from pipeline.prompts.chats import Message, apply_chat_template, clean_chat
 from pipeline.prompts.plan import PromptPlan
 from pipeline.prompts.template import Template
@@ -91,7 +92,7 @@ class PromptEncoder:
         if self._plan.chat:
             return self._chat([{"role": "user", "content": text}])
         special = self._settings.add_special_tokens is not False
-        return self._tokenizer.encode(text, add_special_tokens=special)
+        return token_ids(self._tokenizer, text, special)
 
     def _chat(self, chat: list[Message]) -> list[int]:
         if not self._plan.chat:

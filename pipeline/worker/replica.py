@@ -55,6 +55,8 @@ class Replica:
 
     def run(self) -> None:
         gc.freeze()  # or every full collection would walk all that the imports made
+        # A thread that wants the GIL back waits this long: by default, as long as a GPU's step.
+        sys.setswitchinterval(0.0005)
         limits = self._engine.limits
         self._link.send(Ready(self._engine.numerics, limits.num_blocks * limits.block_size))
         for work in (self._listen, self._feed, self._collect):
@@ -74,11 +76,12 @@ class Replica:
             (self._events if isinstance(order, Save | Drop) else self._answers).put(order)
 
     def _feed(self) -> None:
-        window = FIRST_WINDOW
+        window, starved = FIRST_WINDOW, False
         while True:
             wanted = max(1, window // self._config.sampling.n)
             with self._changed:
-                while len(self._requests) > wanted // 4:
+                # Rows taken early are denied to other workers, so few are, unless that starves us.
+                while len(self._requests) > (wanted if starved else wanted // 4):
                     self._changed.wait()
             self._link.send(Hungry(wanted))
             units = [OpenUnit(unit) for unit in self._answers.get()]
@@ -86,6 +89,9 @@ class Replica:
                 self._try(units[0])
             else:
                 self._admit([(unit, index) for unit in units for index in unit.unit.span])
+            starved |= window == WINDOW and len(self._requests) <= sum(
+                len(u.unit.span) for u in units
+            )
             window = min(2 * window, WINDOW)
 
     def _try(self, unit: OpenUnit) -> None:
