@@ -10,7 +10,7 @@ from pipeline.errors import JobError
 from pipeline.fingerprints import Fingerprints
 
 TOKENIZER_FILES = [
-    *("config.json", "tokenizer*", "vocab.*", "merges.txt", "*.tiktoken"),
+    *("tokenizer_config.json", "config.json", "tokenizer*", "vocab.*", "merges.txt", "*.tiktoken"),
     *("special_tokens_map.json", "added_tokens.json", "*chat_template*.*", "*chat_templates/*"),
 ]
 

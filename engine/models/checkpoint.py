@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -32,16 +33,23 @@ class Checkpoint:
 
     @staticmethod
     def fetch(name: str, revision: str | None, patterns: list[str]) -> tuple[Path, str | None]:
-        """The folder that holds these files of a model, and its commit if it is on the Hub."""
+        """The folder that holds these files of a model, and its commit if it is on the Hub.
+
+        Unless `revision` is a commit, the first pattern names a file that must exist.
+        """
         if (folder := Path(name).expanduser()).is_dir():
             return folder.absolute(), None
         if name.startswith(("/", ".", "~")) or name.count("/") > 1 or folder.exists():
             raise EngineError(f"There is no model folder at {folder.absolute()}.")
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download, snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
         try:
             with nullcontext() if patterns[0].endswith(".safetensors") else disable_progress_bars():
+                if not re.fullmatch("[0-9a-f]{40}", revision or ""):
+                    # A file's own commit: a mirror's record of the branch can name one it lacks.
+                    first = hf_hub_download(name, patterns[0], revision=revision)
+                    revision = Path(first).parent.name
                 folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
         except (OSError, ValueError) as error:
             raise EngineError(
