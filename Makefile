@@ -6,7 +6,7 @@ TRITON := triton==3.7.1
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DP = $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
-.PHONY: setup demo test test-native test-interpreted test-gpu lint bench
+.PHONY: setup demo test test-native test-interpreted test-layouts test-gpu lint bench
 
 setup: $(INSTALLED)
 
@@ -38,6 +38,9 @@ test-native: setup
 
 test-interpreted: setup
 	TRITON_INTERPRET=1 $(BIN)/pytest tests/interpreted
+
+test-layouts: setup
+	$(BIN)/pytest -m layouts
 
 test-gpu: setup
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("CUDA sees no GPU")'

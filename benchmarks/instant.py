@@ -14,6 +14,7 @@ class Instant:
     """Each step gives every running request the next token of its own prompt."""
 
     numerics = Numerics("float32", "instant", "1", "none", True)
+    waiting = 0
 
     def __init__(self, config: EngineConfig) -> None:
         self.limits = Limits(16, 0, 0, 8192, 256, config.max_model_len or 0, 0, 1, True)

@@ -5,18 +5,22 @@ Importing this package does not import torch, so a process can choose its device
 
 from engine.config import EngineConfig, Numerics, Tuning
 from engine.core import Engine
-from engine.errors import CacheTooSmall, EngineError
+from engine.errors import CacheTooSmall, EngineError, RankLost
+from engine.models.adapter import Adapter
 from engine.models.checkpoint import Checkpoint
-from engine.request import Output, Request, SamplingParams
+from engine.request import Image, Output, Request, SamplingParams
 
 __all__ = [
+    "Adapter",
     "CacheTooSmall",
     "Checkpoint",
     "Engine",
     "EngineConfig",
     "EngineError",
+    "Image",
     "Numerics",
     "Output",
+    "RankLost",
     "Request",
     "SamplingParams",
     "Tuning",

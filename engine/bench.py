@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from engine import Checkpoint, Engine, EngineConfig, EngineError, Request, SamplingParams, Tuning
+from engine.models.sharding import Shard
 from engine.models.spec import Spec
 
 
@@ -92,7 +93,9 @@ def run_case(engine: Engine, spec: Spec, case: Case, seed: int) -> dict[str, flo
     per_layer = computed * spec.layer_weights + seen * 2 * spec.heads * spec.head_dim
     head, limits = spec.vocab_size * spec.hidden_size, engine.limits
     entries = steps * case.shared + tokens * (case.input + case.output / 2)
-    weights = limits.weight_bytes * (spec.layers * spec.layer_weights + head) / spec.weights
+    weights = (
+        limits.weight_bytes * (spec.layers * spec.layer_weights + head) / Shard().weights(spec)
+    )
     read = steps * weights + entries * limits.block_bytes / limits.block_size
     return {
         "seconds": seconds,

@@ -33,10 +33,15 @@ class EngineConfig:
     dtype: str = "auto"  # or float32, float16, bfloat16
     max_model_len: int | None = None
     tuning: Tuning = Tuning()
-    replicas: int = 1  # engines that divide this device's memory
+    replicas: int = 1  # processes that divide this device's memory
     steps_in_flight: int | None = None
     graphs: bool = True  # where the device and the kernels allow them
     random_weights: bool = False  # then the model needs only its config.json
+    adapter: str | None = None  # a PEFT LoRA adapter's folder or Hub id
+    tp: int = 1
+    pp: int = 1
+    rank: int = 0  # of tp * pp processes. Rank 0 calls Engine.load, and the others Engine.follow
+    rendezvous: str | None = None  # file://path on one node, or tcp://host:port of a TCPStore
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,8 @@ class Limits:
     prefix_cache: bool
     block_bytes: int = 0
     weight_bytes: int = 0
+    stages: int = 1
+    sees_images: bool = False
 
     @property
     def blocks_per_sequence(self) -> int:
@@ -69,3 +76,4 @@ class Numerics:
     kernels_version: str
     device: str  # a GPU's model, or an instruction set
     reproducible: bool
+    tp: int = 1

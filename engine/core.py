@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from array import array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 
@@ -31,6 +30,17 @@ class Engine:
 
         return cls(Runner(config))
 
+    @staticmethod
+    def follow(config: EngineConfig) -> None:
+        """Runs a rank other than 0, until that one ends and this raises RankLost."""
+        from engine.execution.runner import Runner
+
+        Runner(config).follow()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._unfinished) - len(self.scheduler.running)
+
     @property
     def unfinished(self) -> int:
         """Samples that are running or waiting."""
@@ -40,7 +50,7 @@ class Engine:
         self._check(request)
         # With the prefix cache off, a salt of its own leaves a request sharing only with itself.
         salt = b"" if self.limits.prefix_cache else next(self._salts).to_bytes(8)
-        digests = block_digests(array("i", request.prompt), self.limits.block_size, salt)
+        digests = block_digests(request, self.limits.block_size, salt)
         for sample, tokens in request.samples.items():
             sequence = Sequence(request, sample, tokens, digests, self.limits.max_model_len)
             self._unfinished[request.id, sample] = sequence
@@ -101,5 +111,9 @@ class Engine:
         ids = [*prompt, *request.params.stop_token_ids, *itertools.chain(*begun)]
         if min(ids) < 0 or max(ids) >= limits.vocab_size:
             raise ValueError(f"Token ids lie between 0 and {limits.vocab_size - 1}")
+        if request.images and not limits.sees_images:
+            raise ValueError("This model takes no images")
+        if any(not 0 <= start <= len(prompt) - image.tokens for start, image in request.images):
+            raise ValueError("An image's tokens must lie within the prompt")
         if any((request.id, sample) in self._unfinished for sample in request.samples):
             raise ValueError(f"Request {request.id!r} is already running")

@@ -7,6 +7,10 @@ class EngineError(Exception):
     pass
 
 
+class RankLost(Exception):
+    """Another process of this replica cannot be reached. Its own end says why."""
+
+
 class CacheTooSmall(EngineError):
     """One sequence alone outgrew the whole cache."""
 

@@ -1,8 +1,8 @@
 """What goes into the engine and what comes out."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 MAX_SAMPLES = 65_536
 MAX_LOGPROBS = 1_024
@@ -55,6 +55,16 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
+class Image:
+    """As `Checkpoint.image_processor` makes it."""
+
+    digest: bytes
+    tokens: int  # that it takes in a prompt
+    size: tuple[int, int]  # height and width before cropping
+    pixels: Any = field(compare=False)  # uint8 [crops, channels, height, width]
+
+
+@dataclass(frozen=True)
 class Request:
     id: Hashable
     prompt: Sequence[int]
@@ -62,6 +72,7 @@ class Request:
     seed: tuple[int, ...] = (0,)  # with sample and position, all that a draw depends on
     # To resume: only these samples run, each after the tokens that it already has.
     sampled: Mapping[int, Sequence[int]] | None = None
+    images: tuple[tuple[int, Image], ...] = ()  # each with its first position in the prompt
 
     @property
     def samples(self) -> Mapping[int, Sequence[int]]:

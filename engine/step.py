@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from engine.config import Limits, Numerics
-from engine.request import Request, TopLogprobs
+from engine.request import Image, Request, TopLogprobs
 
 
 class Seated(NamedTuple):
@@ -32,6 +32,8 @@ class Step:
     draws: list[int] = field(default_factory=list)  # the chunks after which a token is sampled
     seated: list[Seated] = field(default_factory=list)
     new_blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)  # seat, index, ids
+    # From this place in `tokens` on, an image's features from a start to an end take their place.
+    images: list[tuple[int, Image, int, int]] = field(default_factory=list)
 
 
 class Sampled(NamedTuple):

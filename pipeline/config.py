@@ -31,6 +31,7 @@ class Prompt:
     truncate: Literal["error", "left", "right"] = "error"
     truncate_column: str | None = None
     max_tokens: Positive | None = None
+    images: str | None = None
 
     def __post_init__(self) -> None:
         given = [k for k in ("column", "template", "template_file") if getattr(self, k) is not None]
@@ -90,6 +91,7 @@ class Config:
     model: str = ""
     revision: str | None = None
     tokenizer: str | None = None
+    adapter: str | None = None
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     trust_remote_code: bool = False
     max_model_len: Annotated[int, Field(ge=2)] | None = None
@@ -104,6 +106,8 @@ class Config:
     output: str | None = None
     output_root: str = "outputs"
     dp: Positive | Literal["auto"] = "auto"
+    tp: Positive = 1
+    pp: Positive = 1
     device: Literal["auto", "cuda", "cpu"] = "auto"
     gpu_ids: tuple[Annotated[int, Field(ge=0)], ...] | None = None
     max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.1
@@ -149,13 +153,17 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 DEFAULTS = flatten(json.loads(json.dumps(dataclasses.asdict(Config()))))
 NO_EFFECT_ON_RESULTS = {
     *("output", "output_root", "dp", "device", "gpu_ids", "launcher", "engine", "checkpoint"),
-    *("max_error_rate", "trust_remote_code", "reuse"),
+    *("max_error_rate", "trust_remote_code", "reuse", "tp", "pp"),
     "skip_rows",  # it is the way on for a run that has begun
 }
 # What other tools call our keys.
 ALIASES = {
     "data_parallel_size": "dp",
     "num_gpus": "dp",
+    "tensor_parallel_size": "tp",
+    "pipeline_parallel_size": "pp",
+    "lora": "adapter",
+    "peft": "adapter",
     "max_new_tokens": "sampling.max_tokens",
     "max_tokens": "sampling.max_tokens",
     "num_return_sequences": "sampling.n",
@@ -169,17 +177,10 @@ ALIASES = {
     "input": "data",
     "output_dir": "output",
 }
-MODEL_PARALLEL = {
-    **dict.fromkeys(("tp", "tensor_parallel_size"), "Tensor parallelism (tp)"),
-    **dict.fromkeys(("pp", "pipeline_parallel_size"), "Pipeline parallelism (pp)"),
-}
 
 
 def unknown_key(key: str) -> JobError:
     last = key.rpartition(".")[2]
-    if last in MODEL_PARALLEL:
-        hint = f" {MODEL_PARALLEL[last]} is not supported; dp runs a whole model on each GPU."
-        return JobError(f"Unknown key {key}.{hint}")
     by_last_name = {known.rpartition(".")[2]: known for known in DEFAULTS} | ALIASES
     meant = by_last_name.get(last) or by_last_name.get(closest(last, by_last_name) or "")
     meant = meant or closest(key, DEFAULTS)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 LOCATIONS = {
     "model": ("model", "revision"),
     "tokenizer": ("tokenizer", "model", "revision"),
+    "adapter": ("adapter",),
     "data": ("data", "data_revision"),
     "prompt.template": ("prompt.template", "prompt.template_file"),
 }
@@ -53,9 +54,8 @@ class Input:
         self._source = source
         self._manifest = manifest
         self._columns = job.inputs
-        self._wanted = sorted(
-            {*job.prompts.names.values(), *_setting_columns(job.config, job.inputs)}
-        )
+        self._wanted = sorted({*job.prompts.columns, *_setting_columns(job.config, job.inputs)})
+        self._sees_images = job.model.sees_images
         self._stamps = self._stamp()
 
     def read(self, unit: int) -> Rows:
@@ -63,6 +63,8 @@ class Input:
         rows = self._source.read(start, stop, self._columns, self._wanted)
         if len(rows.values) != stop - start or self._stamp() != self._stamps:
             raise JobError("The data changed during the run. Restore it, and the run resumes.")
+        if self._sees_images:
+            return Rows(rows.values, rows.table, [*map(self._source.folder_of, range(start, stop))])
         return rows
 
     def _stamp(self) -> list[tuple[int, int]]:
@@ -95,7 +97,9 @@ class Preparation:
             raise JobError(f"skip_rows has {last}, but the data has {cuts[-1]:,} rows, from 0.")
         prompts = PromptPlan(None, None, {}, None, False)
         if cuts[-1]:
-            prompts = plan_prompts(config.prompt, self._template, inputs, files.tokenizer)
+            prompts = plan_prompts(
+                config.prompt, self._template, inputs, files.tokenizer, files.sees_images
+            )
             _setting_columns(config, inputs)
         outputs = OutputColumns.declare(config, inputs, size)
 
@@ -155,7 +159,7 @@ class Preparation:
         changes += [
             f"{name} has other content than before"
             for name, fingerprint in fingerprints.items()
-            if fingerprint != manifest.fingerprints[name]
+            if fingerprint != manifest.fingerprints.get(name)
         ]
         if changes:
             raise JobError(

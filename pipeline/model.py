@@ -1,10 +1,11 @@
 """What the pipeline needs of a model: its tokenizer, its limits and its identity."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import Checkpoint
+from engine import Adapter, Checkpoint
 from pipeline.config import Config
 from pipeline.errors import JobError
 from pipeline.fingerprints import Fingerprints
@@ -26,13 +27,25 @@ class Model:
     vocab_size: int
     max_model_len: int
     eos_token_ids: frozenset[int]
+    adapter_folder: str | None = None
+    sees_images: bool = False
 
 
-def load_tokenizer(folder: Path | str, trust_remote_code: bool) -> Any:
+def load_tokenizer(folder: Path | str, trust_remote_code: bool, sees_images: bool = False) -> Any:
     from transformers import AutoTokenizer
 
+    def read(name: str) -> dict[str, Any]:
+        return json.loads(path.read_bytes()) if (path := Path(folder, name)).exists() else {}
+
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if read("tokenizer_config.json").get("tokenizer_class") == "ChatGLMTokenizer":
+            from pipeline.chatglm import build_tokenizer
+
+            tokenizer = build_tokenizer(Path(folder))
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if sees_images and (processor := read("chat_template.json")):
+            tokenizer.chat_template = processor["chat_template"]  # its own knows only text
     except Exception as error:  # each back end raises its own types
         raise JobError(f"Cannot load a tokenizer from {folder}; set tokenizer. {error}") from None
     if not tokenizer.encode("a", add_special_tokens=False):  # what it builds from a config alone
@@ -54,41 +67,58 @@ class ModelFiles:
     def __init__(self, config: Config, commits: dict[str, str]) -> None:
         """`commits` pins Hub repositories to what a run began with."""
         self.checkpoint = Checkpoint(config.model, commits.get("model", config.revision))
+        self.checkpoint.require_layout(config.tp, config.pp)
+        self.adapter = Adapter(config.adapter, commits.get("adapter")) if config.adapter else None
+        self.sees_images = self.checkpoint.family.sees_images
+        self.checkpoint.image_processor()  # so that a missing config shows before weights load
         self.max_model_len = self.checkpoint.context_length(config.max_model_len)
         commit = commits.get("tokenizer") if config.tokenizer else self.checkpoint.commit
         patterns = TOKENIZER_FILES + ["*.py"] * config.trust_remote_code
         self._tokenizer_folder, self._tokenizer_commit = Checkpoint.fetch(
             config.tokenizer or config.model, commit, patterns
         )
-        self.tokenizer = load_tokenizer(self._tokenizer_folder, config.trust_remote_code)
+        self.tokenizer = load_tokenizer(
+            self._tokenizer_folder, config.trust_remote_code, self.sees_images
+        )
 
     @property
     def commits(self) -> dict[str, str | None]:
-        return {"model": self.checkpoint.commit, "tokenizer": self._tokenizer_commit}
-
-    def identify(self, fingerprints: Fingerprints) -> dict[str, str]:
-        """Downloads the weights if they are on the Hub."""
-        weights = self.checkpoint.weight_files()
-        configs = _matching(self.checkpoint.folder, ["config.json", "generation_config.json"])
-        tokenizer = _matching(self._tokenizer_folder, TOKENIZER_FILES)
+        adapter = self.adapter.commit if self.adapter else None
         return {
-            "model": self.checkpoint.commit or fingerprints.of(configs + weights),
-            "tokenizer": self._tokenizer_commit or fingerprints.of(tokenizer),
+            "model": self.checkpoint.commit,
+            "tokenizer": self._tokenizer_commit,
+            "adapter": adapter,
         }
 
-    def describe(self, identity: dict[str, str], dtype: str) -> Model:
+    def identify(self, fingerprints: Fingerprints) -> dict[str, str | None]:
+        """Downloads the weights if they are on the Hub."""
+
+        def of(owner: "Checkpoint | Adapter") -> str:
+            files = owner.config_files() + owner.weight_files()
+            return owner.commit or fingerprints.of(files)
+
+        tokenizer = _matching(self._tokenizer_folder, TOKENIZER_FILES)
+        return {
+            "model": of(self.checkpoint),
+            "tokenizer": self._tokenizer_commit or fingerprints.of(tokenizer),
+            "adapter": of(self.adapter) if self.adapter else None,
+        }
+
+    def describe(self, identity: dict[str, str | None], dtype: str) -> Model:
+        checkpoint, size = self.checkpoint, self.checkpoint.spec.vocab_size
+        # With longrope, max_model_len chooses between what are in effect two models.
+        long = self.max_model_len > (checkpoint.short_context or self.max_model_len)
+        ends = {self.tokenizer.eos_token_id, *getattr(self.tokenizer, "turn_ends", ())} - {None}
         return Model(
-            folder=str(self.checkpoint.folder),
+            folder=str(checkpoint.folder),
             tokenizer_folder=str(self._tokenizer_folder),
-            fingerprint=f"{identity['model']}+{identity['tokenizer']}",
+            fingerprint="+".join(filter(None, [*identity.values(), "long" * long])),
             dtype=dtype,
-            vocab_size=self.checkpoint.spec.vocab_size,
+            vocab_size=size,
             max_model_len=self.max_model_len,
-            eos_token_ids=frozenset(
-                token
-                for token in self.checkpoint.eos_token_ids | {self.tokenizer.eos_token_id}
-                if token is not None and 0 <= token < self.checkpoint.spec.vocab_size
-            ),
+            eos_token_ids=frozenset(t for t in checkpoint.eos_token_ids | ends if 0 <= t < size),
+            adapter_folder=str(self.adapter.folder) if self.adapter else None,
+            sees_images=self.sees_images,
         )
 
 

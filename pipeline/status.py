@@ -66,7 +66,9 @@ def in_words(found: dict[str, Any]) -> str:
     lines += [f"Damaged: {name}, since {why}." for name, why in found["damaged_parts"].items()]
     label = "Numerics" if len(found["numerics"]) == 1 else "Mixed numerics"
     numerics = "{dtype} on {device}, {kernels} kernels {kernels_version}"
-    lines += [f"{label}: {numerics.format_map(entry)}" for entry in found["numerics"]]
+    for entry in found["numerics"]:
+        split = f", tp={entry['tp']}" if entry["tp"] > 1 else ""
+        lines.append(f"{label}: {numerics.format_map(entry)}{split}")
     return "\n".join(lines)
 
 

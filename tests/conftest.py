@@ -1,13 +1,14 @@
 import itertools
 import json
 import os
+import shutil
 
 import pytest
 
 from engine import Engine
 from pipeline import overrides
 from pipeline.launch import launch
-from tests.doubles import ForkedWorker
+from tests.doubles import ForkedProcess
 from tests.tiny import save_tiny
 
 # Triton reads this once, as it is imported, so the interpreted tests need a run of their own.
@@ -17,6 +18,11 @@ collect_ignore = [] if os.environ.get("TRITON_INTERPRET") == "1" else ["interpre
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "copy")
 
 
 @pytest.fixture
@@ -34,7 +40,7 @@ def jsonl(tmp_path):
 @pytest.fixture
 def run(tiny, tmp_path, monkeypatch):
     """Runs a job as the command would, and returns its output folder."""
-    monkeypatch.setattr("pipeline.launch.crew.Worker", ForkedWorker)
+    monkeypatch.setattr("pipeline.launch.worker.Process", ForkedProcess)
     numbers = itertools.count()
 
     def run(*arguments, engine=Engine.load, **keys):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from engine import Engine, Numerics
 from engine.config import Limits
 from engine.step import Sampled
-from pipeline.launch.process import Worker
-from pipeline.worker.replica import serve
+from pipeline.launch.process import Process
+from pipeline.worker import replica
 
 NUMERICS = Numerics("float32", "scripted", "1", "none", True)
 
@@ -27,6 +27,7 @@ def limits(**changes):
         "vocab_size": 1 << 20,
         "steps_in_flight": 2,
         "prefix_cache": True,
+        "sees_images": True,
     }
     return Limits(**defaults | changes)
 
@@ -60,6 +61,7 @@ class PagedExecutor:
         size, limits = self.limits.block_size, self.limits
         assert 0 < len(step.tokens) == sum(step.counts) <= limits.max_num_batched_tokens
         assert len(step.counts) <= limits.max_num_seqs
+        assert limits.stages == 1 or min(step.tokens) >= 0
         tokens = iter([self.last_tokens[~t] if t < 0 else t for t in step.tokens])
         for seat, index, blocks in step.new_blocks:
             self.tables[seat][index:] = blocks
@@ -138,16 +140,20 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.doubles", "tests.preload"])
 
 
-def _serve(connection, threads, rank):
+def _serve(connection, threads):
     import torch
 
-    os.environ["RANK_UNDER_TEST"] = str(rank)
+    def note_rank(link, start, real=replica.Replica):
+        os.environ["RANK_UNDER_TEST"] = str(start.worker["rank"])
+        return real(link, start)
+
     torch.set_num_threads(threads)
-    serve(connection)
+    replica.Replica = note_rank
+    replica.serve(connection)
 
 
 class Fork(FORKS.Process):
-    """As much of Popen as a Worker uses."""
+    """As much of Popen as a Process uses."""
 
     def wait(self):
         self.join()
@@ -160,11 +166,11 @@ class Fork(FORKS.Process):
         self.join()
 
 
-class ForkedWorker(Worker):
+class ForkedProcess(Process):
     """A real worker, forked from a process that has its libraries loaded: seconds quicker."""
 
     def _spawn(self, connection):
-        process = Fork(target=_serve, args=(connection, len(self.device.cores), self.rank))
+        process = Fork(target=_serve, args=(connection, len(self.device.cores)))
         process.start()
         return process
 

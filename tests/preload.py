@@ -3,3 +3,4 @@
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast  # noqa: F401
 
 import engine.execution.runner  # noqa: F401
+import engine.models.vision  # noqa: F401

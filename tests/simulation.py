@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline.launch.process import Worker
+from pipeline.launch.worker import Worker
 from pipeline.model import load_tokenizer
 from pipeline.store.disk import Disk
 from pipeline.tasks.generate import Generate
@@ -124,6 +124,9 @@ class InlineWorker(Worker):
     def describe(self):
         return {"rank": self.rank, "host": "here", "pid": 0, "device": "cpu"}
 
+    def brief(self, start):
+        self.send(start)
+
     def kill(self):
         pass
 
@@ -160,4 +163,4 @@ class InlineWorker(Worker):
 
     def _report(self, *reports):
         for report in reports:
-            self._inbox.put((self, report))
+            self._hear(0, report)

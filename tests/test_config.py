@@ -49,7 +49,7 @@ def test_values_arrive_as_meant(argument, expected):
         ("seed=1", "Did you mean sampling.seed?"),
         ("max_new_tokens=1", "Did you mean sampling.max_tokens?"),
         ("sampling.temprature=1", "Did you mean sampling.temperature?"),
-        ("tensor_parallel_size=2", "(tp)"),
+        ("tensor_parallel_size=2", "Did you mean tp?"),
         ("+typo=4", "Unknown key typo"),
         ("sampling={topp:1}", "Did you mean sampling.top_p?"),
         ("dp=0", "dp must be greater than or equal to 1 or 'auto', not 0"),

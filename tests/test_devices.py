@@ -30,6 +30,8 @@ def gpus(monkeypatch):
         (None, 3, {}, ["0", "1", "2"]),
         (None, 16, {"gpu_ids": (13, 14)}, ["13", "14"]),
         ("7,6,5", 3, {"gpu_ids": (2, 0)}, ["5", "7"]),
+        ("7,6,5,4,3", 5, {"tp": 2}, ["7,6", "5,4"]),
+        (None, 16, {"gpu_ids": (13, 14), "pp": 2}, ["13,14"]),
         ("", 0, {"dp": 3}, ["", "", ""]),
         (None, 0, {}, [""]),
         ("0,1", 0, {"device": "cpu"}, [""]),
@@ -38,14 +40,16 @@ def gpus(monkeypatch):
 def test_worker_i_gets_entry_i(gpus, visible, count, keys, expected):
     gpus(visible, count)
     assigned = devices.assign_devices(Config(**keys))
-    assert [device.environment()[devices.VISIBLE] for device in assigned] == expected
-    assert {device.kind for device in assigned} == {"cuda" if expected[0] else "cpu"}
+    assert [device.environment()[devices.VISIBLE] for device, *_ in assigned] == expected
+    assert {device.kind for device, *_ in assigned} == {"cuda" if expected[0] else "cpu"}
 
 
 @pytest.mark.parametrize(
     ("visible", "count", "keys", "message"),
     [
         ("4,5", 2, {"dp": 3}, "dp=3 needs 3 GPUs, but 2 are visible"),
+        ("4,5", 2, {"tp": 2, "pp": 2}, "dp=1 tp=2 pp=2 needs 4 GPUs"),
+        ("MIG-a,MIG-b", 1, {"tp": 2}, "MIG"),
         ("4,5", 0, {}, "names 2 GPUs, but CUDA sees 0"),
         ("", 0, {"device": "cuda"}, "0 are visible"),
         (None, 2, {"gpu_ids": (2,)}, "gpu_ids"),
@@ -62,7 +66,7 @@ def test_cores_are_divided(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 5, 8, 9})
 
     def cores(dp):
-        return [device.cores for device in devices.assign_devices(Config(dp=dp, device="cpu"))]
+        return [device.cores for (device,) in devices.assign_devices(Config(dp=dp, device="cpu"))]
 
     assert cores(2) == [(2, 3), (5, 8, 9)]
     assert cores(6) == [(2,), (2,), (3,), (5,), (8,), (9,)]
@@ -78,6 +82,6 @@ def test_real_workers_are_bound_before_they_load(gpus, visible, tiny, tmp_path, 
     everything = sorted(os.sched_getaffinity(0))
     expected = [
         f"{d.kind} {d.gpu} {len(d.cores)} {everything if visible else list(d.cores)}"
-        for d in devices.assign_devices(config)
+        for (d,) in devices.assign_devices(config)
     ]
     assert sorted((tmp_path / "seen").read_text().splitlines()) == sorted(expected)

@@ -1,7 +1,7 @@
 """The whole engine on small random models, with Transformers as the reference."""
 
+import dataclasses
 import random
-import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -19,16 +19,15 @@ from tests.tiny import (
     largest_error,
     load_reference,
     reference_logits,
-    save_tiny,
 )
 
 BOTH = pytest.mark.parametrize("kernels", ["cpu", "reference"])
 
 
-def load(folder, dtype="auto", steps_in_flight=None, **tuning):
+def load(folder, dtype="auto", steps_in_flight=None, more=None, **tuning):
     tuning = Tuning(**{"kv_cache_gib": 0.01} | tuning)
     config = EngineConfig(str(folder), dtype=dtype, tuning=tuning, steps_in_flight=steps_in_flight)
-    return Engine.load(config)
+    return Engine.load(dataclasses.replace(config, **more or {}))
 
 
 def requests(lengths, **params):
@@ -47,86 +46,21 @@ def generate(engine, requests):
     return found
 
 
-def assert_matches_transformers(folder, kernels="cpu"):
-    jobs, reference = requests([1, 7, 8, 9, 100]), load_reference(folder)
-    found = generate(load(folder, kernels=kernels, max_num_batched_tokens=23), jobs)
+def assert_matches_transformers(
+    folder, kernels="cpu", reference=None, lengths=(1, 7, 8, 9, 100), chunk=23, within=1e-4, **more
+):
+    jobs, reference = requests(lengths), reference or load_reference(folder)
+    found = generate(load(folder, more=more, kernels=kernels, max_num_batched_tokens=chunk), jobs)
     for job in jobs:
         tokens, logprobs = zip(*[(o.token, o.logprob) for o in found[job.id, 0]], strict=True)
         assert len(tokens) == 12
-        assert largest_error(reference, job.prompt, tokens, logprobs) < 1e-4
+        assert largest_error(reference, job.prompt, tokens, logprobs) < within
 
 
 def edit_weights(folder, change):
     tensors = load_file(folder / "model.safetensors")
     change(tensors)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
-@pytest.fixture
-def copy(tiny, tmp_path):
-    return shutil.copytree(tiny, tmp_path / "copy")
-
-
-@BOTH
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"family": "llama"},
-        {"family": "llama", "attention_bias": True, "mlp_bias": True, "dtype": torch.float16},
-        {"family": "qwen2", "dtype": torch.bfloat16, "num_key_value_heads": 1},
-        {
-            "family": "qwen2",
-            "use_sliding_window": True,
-            "sliding_window": 8,
-            "max_window_layers": 1,
-        },
-        {"family": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
-    ],
-    ids=lambda settings: "-".join(map(str, settings.values())),
-)
-def test_each_family_matches_transformers(tmp_path, settings, kernels):
-    assert_matches_transformers(save_tiny(tmp_path, **settings), kernels)
-
-
-ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 32}
-
-
-@pytest.mark.parametrize("layout", ["old", "new"])
-@pytest.mark.parametrize(
-    "rope",
-    [
-        {"rope_type": "default"},
-        {"rope_type": "linear", "factor": 8.0},
-        {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **ORIGINAL},
-        {"rope_type": "yarn", **ORIGINAL},
-    ],
-    ids=lambda rope: rope["rope_type"],
-)
-def test_rope_settings_are_honoured(copy, layout, rope):
-    old = {"rope_parameters": None, "rope_theta": 500_000, "rope_scaling": rope}
-    new = {"rope_parameters": rope | {"rope_theta": 500_000}}
-    edit_json(copy / "config.json", **old if layout == "old" else new)
-    assert Checkpoint(str(copy)).config.rope_parameters["rope_theta"] == 500_000
-    assert_matches_transformers(copy)
-
-
-@pytest.mark.parametrize(
-    ("change", "named"),
-    [
-        ({"rope_parameters": {"rope_type": "invented", "rope_theta": 1e4}}, "invented"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "mamba"}, "mamba"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"hidden_act": "gelu"}, "gelu"),
-        ({"intermediate_size": 99}, r"gate_proj.weight .* \(100, 64\)"),
-    ],
-)
-def test_what_cannot_run_is_refused_by_name(copy, change, named):
-    edit_json(copy / "config.json", **change)
-    with pytest.raises(EngineError, match=named):
-        load(copy)
 
 
 @pytest.mark.parametrize(("tied", "stored"), [(True, True), (True, False), (False, True)])
@@ -142,12 +76,6 @@ def test_a_missing_tensor_is_named(copy, name):
     edit_weights(copy, lambda tensors: tensors.pop(name))
     with pytest.raises(EngineError, match=name):
         load(copy)
-
-
-def test_sharded_weights(tiny, tmp_path):
-    load_reference(tiny).save_pretrained(tmp_path, max_shard_size="100KB")
-    assert len(Checkpoint(str(tmp_path)).weight_files()) > 2
-    assert generate(load(tmp_path), requests([9])) == generate(load(tiny), requests([9]))
 
 
 def test_block_edges_reuse_and_preemption_change_no_bit(tiny):

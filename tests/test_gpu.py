@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from engine.selfcheck.__main__ import main as selfcheck
-from pipeline.launch.process import Worker
+from pipeline.launch.process import Process
 from tests.test_job import SAMPLED, summary
 
 pytestmark = [
@@ -19,7 +19,9 @@ def test_selfcheck(tmp_path):
 
 
 def test_a_resumed_job_on_every_gpu_has_the_bits_of_one_on_a_single_gpu(run, monkeypatch):
-    monkeypatch.setattr("pipeline.launch.crew.Worker", Worker)  # a fork cannot be bound to a GPU
+    monkeypatch.setattr(
+        "pipeline.launch.worker.Process", Process
+    )  # a fork cannot be bound to a GPU
     output = run(*SAMPLED, device="cuda", dp=1)
     table = pq.read_table(output)
     assert (summary(output)["kernels"], summary(output)["reproducible"]) == ("triton", True)
@@ -30,7 +32,16 @@ def test_a_resumed_job_on_every_gpu_has_the_bits_of_one_on_a_single_gpu(run, mon
 
 
 def test_the_reference_kernels_run_on_a_gpu(run, monkeypatch):
-    monkeypatch.setattr("pipeline.launch.crew.Worker", Worker)
+    monkeypatch.setattr("pipeline.launch.worker.Process", Process)
     job = ["engine.kernels=reference", "engine.kv_cache_gib=0.1"]
     on_gpu = pq.read_table(run(*job, device="cuda", dp=1, dtype="float32"))
     assert on_gpu["token_ids"] == pq.read_table(run(*job))["token_ids"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="CUDA sees fewer than two GPUs")
+def test_stages_change_no_bit_and_tensor_ranks_no_token(run, monkeypatch):
+    monkeypatch.setattr("pipeline.launch.worker.Process", Process)
+    job = {"device": "cuda", "dp": 1, "dtype": "float32"}
+    whole = pq.read_table(run(**job))
+    assert pq.read_table(run(**job, pp=2)) == whole
+    assert pq.read_table(run(**job, tp=2))["token_ids"] == whole["token_ids"]

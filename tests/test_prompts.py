@@ -20,8 +20,8 @@ def encode(row, limit=100, tokenizer=TOKENIZER, like=None, **settings):
     """The prompt as text, and the tokens cut. The columns are those of `like`, or of the row."""
     columns = settle({name: widen(None, value) for name, value in (like or row).items()})
     settings = Prompt(**settings)
-    plan = plan_prompts(settings, read_template(settings), columns, tokenizer)
-    ids, cut = PromptEncoder(settings, plan, tokenizer, VOCAB_SIZE).encode(row, limit)
+    plan = plan_prompts(settings, read_template(settings), columns, tokenizer, False)
+    ids, cut, _ = PromptEncoder(settings, plan, tokenizer, VOCAB_SIZE).encode(row, limit, None)
     return tokenizer.decode(ids), cut
 
 

@@ -39,6 +39,7 @@ def random_job(chance):
         vocab_size=chance.choice([2, 5]),  # so that prefixes collide all the time
         steps_in_flight=chance.randint(1, 3),
         prefix_cache=chance.random() < 0.8,
+        stages=chance.choice([1, 1, 2, 3]),
     )
     requests = [
         Request(

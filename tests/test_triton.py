@@ -28,13 +28,19 @@ from engine.execution.memory import GIB
 from engine.execution.runner import Runner
 from engine.kernels import select_kernels
 from engine.kernels import triton as kernels
-from engine.kernels.interface import NO_WINDOW, Batch, Heads, Layout
+from engine.kernels.interface import ACTIVATIONS, NO_WINDOW, Batch, Heads, Layout, Matrix, Norm
 from engine.kernels.triton.planning import most_integers, plan_items
 from engine.kernels.triton.tiles import Target, Tile
+from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import Decoder
+from engine.models.layers import Builder
+from engine.models.loader import RandomWeights
+from engine.models.sharding import Shard
 from engine.selfcheck.steps import MODEL, compiles
 from tests.doubles import FakeCuda
 
+KERNELS = {"matmul", "attend", "rope_and_store", "add_norm", "activate", "sample", "logsumexp"}
+KERNELS |= {"route", "grouped_matmul", "mix"}
 SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}
 
 
@@ -93,15 +99,20 @@ def launches(ours):
             zeros(4, (heads.queries + 2 * heads.kv) * heads.dim),
             zeros(1, dtype=torch.float32),
         )
-        queries = ours.rope_and_store(qkv, *where, angles, norms and (zeros(16),) * 2, 1e-6)
-        ours.attention(queries, *where, NO_WINDOW)
+        queries = ours.rope_and_store(qkv, *where, angles, norms and (angles,) * 2, 1e-6)
+        ours.attention(queries, *where, NO_WINDOW, 0.1)
 
     x, logits = zeros(4, 4096), zeros(4, 128_256, dtype=torch.float32)
     yield lambda: ours.pack(zeros(256, 512), None)
     yield lambda: ours.pack(zeros(250, 80), zeros(250))
     yield lambda: ours.pack(zeros(50, 33), None)
-    yield lambda: [ours.add_norm(x, update, x[0], 1e-6) for update in (None, x)]
-    yield lambda: (ours.gated_silu(x), ours.logsumexp(logits))
+    norms = Norm(logits[0], None, 1e-6), Norm(logits[0], logits[0], 1e-6)
+    yield lambda: [ours.add_norm(x, update, norm) for update in (None, x) for norm in norms]
+    yield lambda: [ours.activate(x, kind, kind != "gelu") for kind in ACTIVATIONS]
+    yield lambda: ours.logsumexp(logits)
+    stacked, places = Matrix(zeros(8, 128, 4096), None, 128), zeros(4, 8, dtype=torch.int64)
+    yield lambda: ours.grouped_linear(x, stacked, zeros(9, dtype=torch.int32))
+    yield lambda: ours.mix(x, places, ours.route(zeros(4, 128), 8, True)[0])
     yield lambda: ours.sample(logits, zeros(4, 5, dtype=torch.float64))
     for heads in (Heads(9, 3, 64), Heads(32, 32, 96), Heads(32, 8, 128), Heads(8, 4, 256)):
         yield lambda heads=heads: attend(heads, heads.dim > 96 or None)
@@ -114,14 +125,13 @@ def test_every_variant_compiles_and_fits(compile_for, capability, dtype, tmp_pat
     ours.target = Target(capability, 100, dtype == "float32")
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda call: call(), launches(ours)))
-    names = {"matmul", "attend", "rope_and_store", "add_norm", "gated_silu", "sample", "logsumexp"}
-    assert {kernel.name for kernel in compiled.values()} == names
+    assert {kernel.name for kernel in compiled.values()} == KERNELS
     for kernel in compiled.values():
         what = kernel.name, kernel.src.constants
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], what
         if dtype == "float32":
             continue
-        if kernel.name in ("matmul", "attend"):
+        if kernel.name in ("matmul", "grouped_matmul", "attend"):
             assert ("wgmma" if capability == 90 else "mma.sync") in kernel.asm["ptx"], what
             assert "cp.async" in kernel.asm["ptx"] or kernel.metadata.num_stages == 2, what
         assert capability != 90 or spilled_bytes(kernel, tmp_path) == 0, what
@@ -146,7 +156,7 @@ def test_nothing_compiles_after_warm_up(compile_for, small, monkeypatch):
     monkeypatch.setattr("engine.execution.graphs.LARGEST", 16)
     with compiles() as names:
         runner = small(FakeCuda(), kv_cache_gib=0.1, max_num_batched_tokens=300)
-    assert len(set(names)) == 7
+    assert set(names) == KERNELS
     runner.kernels.target = Target(90, 20, False)  # so that the batch moves through the tiles
     chance, shared = random.Random(0), [1] * 200
     jobs = [
@@ -178,13 +188,15 @@ class NoHostValues(TorchFunctionMode):
 
 
 @pytest.mark.parametrize("reproducible", [True, False])
-def test_the_captured_region_reads_nothing_back(small, monkeypatch, reproducible):
+def test_the_captured_region_reads_nothing_back(small, tmp_path, monkeypatch, reproducible):
     """A meta tensor has no values, so any read of one raises."""
     launched = []
     monkeypatch.setattr(kernels, "launch", lambda kernel, *_, **__: launched.append(kernel))
     runner = small(None, kv_cache_gib=0.001)
     ours, spec = kernels.TritonKernels("bfloat16", "meta", reproducible), runner.decoder.spec
-    decoder = Decoder(spec, runner.decoder._weights, runner.decoder.angles, ours)
+    weights, incoming = RandomWeights(torch.device("cpu")), torch.empty(8, 256, device="meta")
+    builder = Builder(Checkpoint(str(tmp_path)), weights, ours, Shard(), 64)
+    decoder = Decoder(builder, runner.ranks, incoming.bfloat16())
     sizes = [8, 8, 8, 8, *ours.plan_sizes(8, 8, decoder.heads)]
     packed = torch.empty(inputs.packed_size(sizes), dtype=torch.int32, device="meta")
     seats = inputs.Seats(runner.limits, ours.device)
@@ -266,7 +278,7 @@ def test_equal_gpus_get_equal_caches_whatever_their_neighbours_do(small, caplog)
 @pytest.mark.parametrize(
     ("free", "tuning", "message"),
     [
-        ([0.001], {}, "does not fit: its weights take 0.01 GiB. The GPU has 4.00 GiB"),
+        ([0.001], {}, "does not fit: its weights take 0.01 GiB of a GPU at tp=1 pp=1. .* 4.00 GiB"),
         ([4, 0.9], {}, "No memory is left.* 0.90 GiB is free .* steps need 1.00 GiB"),
         ([4, 2], {"kv_cache_gib": 1.5}, "kv_cache_gib=1.5 does not fit"),
     ],

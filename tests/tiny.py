@@ -42,8 +42,7 @@ def sentencepiece_tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
 
 
-def save_tiny(folder, family="llama", dtype=torch.float32, tokenizer=None, **settings):
-    """Large weights, since near-uniform attention hides faults of position."""
+def tiny_config(family, **settings):
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -54,15 +53,58 @@ def save_tiny(folder, family="llama", dtype=torch.float32, tokenizer=None, **set
         "max_position_embeddings": 256,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
+        "pad_token_id": 0,
     }
-    config = transformers.AutoConfig.for_model(family, **sizes | settings)
+    if family.startswith("gpt"):
+        del sizes["intermediate_size"], sizes["num_key_value_heads"]
+    return transformers.AutoConfig.for_model(family, **sizes | settings)
+
+
+def randomise(model):
+    """Large weights, since near-uniform attention hides faults of position."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
-        torch.nn.init.normal_(parameter, mean=1.0 if "norm" in name else 0.0, std=0.2)
-    model.to(dtype).save_pretrained(folder)
+        scales = "norm" in name or ("ln_" in name and name.endswith("weight"))
+        torch.nn.init.normal_(parameter, mean=float(scales), std=0.2)
+    return model
+
+
+def save_tiny(folder, family="llama", dtype=torch.float32, tokenizer=None, **settings):
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **settings))
+    randomise(model).to(dtype).save_pretrained(folder)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return folder
+
+
+MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+# Each family, with the settings that set it apart.
+MODELS = {
+    "llama": {},
+    "llama biases": {"attention_bias": True, "mlp_bias": True, "dtype": torch.float16},
+    "qwen2": {"dtype": torch.bfloat16, "num_key_value_heads": 1},
+    "qwen2 windows": {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "mistral": {"sliding_window": 8},
+    "ministral": {"head_dim": 16, **MIXED},
+    "gemma3_text": {
+        "head_dim": 24,
+        "query_pre_attn_scalar": 400,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        **MIXED,
+    },
+    "phi3": {"partial_rotary_factor": 0.75, "sliding_window": 30},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_bigcode": {"activation_function": "gelu"},
+    "glm": {"head_dim": 16},
+    "mixtral": {"num_local_experts": 4, "dtype": torch.bfloat16},
+    "qwen3_moe": {"mlp_only_layers": [0], **EXPERTS},
+    "qwen3_moe renormalised": {"norm_topk_prob": True, "decoder_sparse_step": 2, **EXPERTS},
+}
+
+
+def save_model(folder, name, **changes):
+    return save_tiny(folder, name.split()[0], **MODELS[name] | changes)
 
 
 def edit_json(path, **changes):

@@ -8,6 +8,8 @@ import psutil
 
 from engine.config import EngineConfig, Limits
 from engine.errors import EngineError
+from engine.models.sharding import largest_share, name_layouts
+from engine.models.spec import Spec
 from engine.request import MAX_LOGPROBS, Request, SamplingParams
 from engine.step import Seated, Step
 
@@ -15,6 +17,7 @@ log = logging.getLogger(__name__)
 
 GIB = 1 << 30
 MARGIN = GIB // 2  # on a GPU: fragmentation, the graphs themselves, kernels loaded late
+WEIGHTS_SHARE = 0.8  # of the memory, in a layout that is suggested; the cache needs the rest
 IDLE_BYTES = GIB // 4  # host memory is only taken when touched, so unused prefixes do cost
 
 
@@ -37,12 +40,28 @@ def gib(size: float) -> str:
     return f"{size / GIB:.2f} GiB"
 
 
-def require_room_for_weights(config: EngineConfig, weights: int, free: int, total: int) -> None:
+def require_room_on_gpu(
+    config: EngineConfig, spec: Spec, itemsize: int, free: int, total: int
+) -> None:
     allowed = total if config.tuning.kv_cache_gib else _fraction(config) * total
-    if weights >= min(free, allowed):
+    room, weights = min(free, allowed), largest_share(spec, config.tp, config.pp) * itemsize
+    if weights >= room:
+        room = WEIGHTS_SHARE * room - MARGIN
+        others = name_layouts(spec, lambda tp, pp: largest_share(spec, tp, pp) * itemsize < room)
         raise EngineError(
-            f"The model does not fit: its weights take {gib(weights)}. The GPU has {gib(total)}, "
-            f"of which {gib(free)} is free and engine.memory_fraction allows {gib(allowed)}."
+            f"The model does not fit: its weights take {gib(weights)} of a GPU at tp={config.tp} "
+            f"pp={config.pp}. The GPU has {gib(total)}, of which {gib(free)} is free and "
+            f"engine.memory_fraction allows {gib(allowed)}. These would fit: {others or 'none'}."
+        )
+
+
+def require_room_on_host(config: EngineConfig, spec: Spec) -> None:
+    """At 16 bits, which is the least: weights keep the precision that they are stored in."""
+    weights = 2 * largest_share(spec, config.tp, config.pp) * config.replicas
+    if weights >= (total := psutil.virtual_memory().total):
+        raise EngineError(
+            f"The model does not fit: the weights of {config.replicas} processes take at least "
+            f"{gib(weights)}, and this host has {gib(total)}. Lower dp, or use more hosts."
         )
 
 
@@ -69,7 +88,7 @@ def gpu_cache_bytes(config: EngineConfig, weights: int, peak: int, free: int, to
     if size <= 0:
         raise EngineError(
             f"No memory is left for a KV cache. {numbers} Raise engine.memory_fraction, lower "
-            "engine.max_num_batched_tokens, or free the GPU."
+            "engine.max_num_batched_tokens, raise tp or pp, or free the GPU."
         )
     if size < planned:
         log.warning("The KV cache shrinks from %s to %s. %s", gib(planned), gib(size), numbers)

@@ -75,6 +75,11 @@ class Sampler:
 
         return collect
 
+    def assist(self, hidden: Tensor) -> None:
+        """A tensor rank that does not draw still has its part of the logits to give."""
+        for part in hidden.split(self._slice_rows):
+            self._logits(part)
+
     def _choose(
         self, hidden: Tensor, numbers: np.ndarray, edits: list[np.ndarray], top: int
     ) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.config import Numerics
 
 NO_WINDOW = 1 << 30
+ACTIVATIONS = ("silu", "gelu_tanh", "gelu")
 
 
 class Layout(NamedTuple):
@@ -53,6 +54,15 @@ class Matrix:
     outputs: int
 
 
+@dataclass(frozen=True)
+class Norm:
+    """The RMS norm, or with a bias the layer norm. Its tensors are float32."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
 class Kernels(Protocol):
     """A back end whose numerics are reproducible gives each row the same bits in any batch."""
 
@@ -76,13 +86,23 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor: ...
 
-    def add_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
-    ) -> Tensor:
-        """Adds `update` to `residual` in place, and returns the RMS norm of the sum."""
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
+        """Adds `update` to `residual` in place, and returns the norm of the sum."""
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        """silu(first half) * second half."""
+    def activate(self, x: Tensor, kind: str, gated: bool) -> Tensor:
+        """One of ACTIVATIONS: if `gated`, of the first half, and then times the second."""
+
+    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+        """The float32 softmax of each row's best experts, and their int32 ids, best first.
+
+        Ties go to the lower id. The ids are valid even for NaN, which padding can hold.
+        """
+
+    def grouped_linear(self, x: Tensor, matrices: Matrix, edges: Tensor) -> Tensor:
+        """Rows from `edges[e]` up to `edges[e + 1]` meet the packed matrix `matrices.data[e]`."""
+
+    def mix(self, x: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+        """For each token t, the sum over k of `x[places[t, k]] * shares[t, k]`."""
 
     def rope_and_store(
         self,
@@ -96,11 +116,12 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Norms and rotates each query and key head, caches keys and values, returns queries.
 
-        `angles` is float32 [position, cosines then sines]. `qkv` may be overwritten.
+        `angles` is float32 [position, cosines then sines], and `norms` are float32 too.
+        `qkv` may be overwritten.
         """
 
     def attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int, scale: float
     ) -> Tensor:
         """Each token attends to the last `window` cached positions, up to and with its own."""
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from engine.config import Numerics
-from engine.kernels.interface import Batch, Heads, Layout, Matrix
+from engine.kernels.interface import Batch, Heads, Layout, Matrix, Norm
 
 GATHERED_KEYS = 1 << 16  # most cache entries copied for one attention call
 SCORES = 1 << 20  # and most for each head
@@ -44,16 +44,32 @@ class ReferenceKernels:
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return F.linear(x, matrix.data, matrix.bias)
 
-    def add_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
-    ) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
             residual += update
-        return _rms_norm(residual, weight, eps)
+        if norm.bias is None:
+            return _rms_norm(residual, norm.weight, norm.eps)
+        x = F.layer_norm(residual.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps)
+        return x.to(self.dtype)
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate) * up
+    def activate(self, x: Tensor, kind: str, gated: bool) -> Tensor:
+        if gated:
+            gate, up = x.chunk(2, dim=-1)
+            return self.activate(gate, kind, False) * up
+        if kind == "silu":
+            return F.silu(x)
+        return F.gelu(x, approximate="tanh" if kind == "gelu_tanh" else "none")
+
+    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+        experts = logits.argsort(dim=1, descending=True, stable=True)[:, :chosen]
+        shares = logits.float().softmax(1).gather(1, experts)
+        return shares / shares.sum(1, keepdim=True) if renormalise else shares, experts.int()
+
+    def grouped_linear(self, x: Tensor, matrices: Matrix, edges: Tensor) -> Tensor:
+        return torch.cat(list(map(F.linear, x.split(edges.diff().tolist()), matrices.data)))
+
+    def mix(self, x: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+        return (x[places] * shares[..., None]).sum(1).to(self.dtype)
 
     def rope_and_store(
         self,
@@ -73,7 +89,7 @@ class ReferenceKernels:
         return q.flatten(1)
 
     def attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int, scale: float
     ) -> Tensor:
         queries = queries.unflatten(1, (heads.queries, heads.dim))
         out = torch.empty_like(queries)
@@ -91,7 +107,9 @@ class ReferenceKernels:
             q, k, v = (
                 x.transpose(1, 2) for x in (queries[rows], *entries.nan_to_num_(0, 0, 0).unbind(2))
             )
-            result = F.scaled_dot_product_attention(q, k, v, mask[:, None], enable_gqa=True)
+            result = F.scaled_dot_product_attention(
+                q, k, v, mask[:, None], scale=scale, enable_gqa=True
+            )
             out[rows] = result.transpose(1, 2).masked_fill(sees_broken[..., None, None], torch.nan)
         return out.flatten(1)
 
@@ -121,7 +139,7 @@ class ReferenceKernels:
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype) * weight
+    return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

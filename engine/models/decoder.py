@@ -1,46 +1,54 @@
-"""The one decoder. A spec gives its shape, and the kernels do its arithmetic."""
+"""The one decoder, or a rank's part of it. A spec gives its shape, and kernels its arithmetic."""
 
-from dataclasses import dataclass
+import sys
+from typing import Protocol
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
-from engine.kernels.interface import NO_WINDOW, Batch, Heads, Kernels, Matrix
-from engine.models.loader import Weights
-from engine.models.spec import Spec
+from engine.kernels.interface import Batch, Norm
+from engine.models.experts import by_expert
+from engine.models.layers import Builder, Mlp
+from engine.models.sharding import Cut
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Matrix
-    qk_norms: tuple[Tensor, Tensor] | None
-    window: int
-    attention_out: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+class TensorGroup(Protocol):
+    """The ranks that hold the same layers."""
+
+    def add_up(self, x: Tensor) -> Tensor: ...
+
+    def side_by_side(self, x: Tensor, width: int) -> Tensor:
+        """All ranks' columns, on the first of them."""
 
 
 class Decoder:
-    """Every parameter comes into being by being read, so none can be left unfilled."""
-
-    def __init__(self, spec: Spec, weights: Weights, angles: Tensor, kernels: Kernels) -> None:
-        self.spec = spec
-        self.kernels = kernels
-        self.heads = Heads(spec.heads, spec.kv_heads, spec.head_dim)
-        self.angles = angles.to(kernels.device)
-        self.weight_bytes = 0
-        self._weights = weights
-        width = spec.hidden_size
-        self.embedding = self._matrix(None, width, False, embedding=spec.vocab_size)
-        self.layers = [self._layer(index) for index in range(spec.layers)]
-        self.final_norm = self._norm(None, "final_norm", width)
+    def __init__(self, build: Builder, group: TensorGroup, incoming: Tensor | None) -> None:
+        """`incoming` is filled before each step: with the previous stage's hidden states, or with
+        an image's features for each token whose id is `vocab_size`."""
+        self.spec = spec = build.spec
+        self.kernels = build.kernels
+        self.heads = build.heads
+        self.incoming = incoming
+        self._shard = shard = build.shard
+        self._group = group
+        self._vocabulary = vocabulary = shard.cut(spec.vocab_size)
+        # Rounded as in Transformers.
+        self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=build.kernels.dtype).item()
         # As in Transformers, a stored head wins over the config's word that it is tied.
-        tied = spec.tied_head and not weights.has("head")
-        self.head = (
-            self.embedding if tied else self._matrix(None, width, False, head=spec.vocab_size)
+        tied = spec.tied_head and not build.has("head")
+        if shard.first or (shard.last and tied):
+            self.embedding = build.table("embedding", vocabulary)
+        if shard.first and spec.learned_positions:
+            self.positions = build.table("positions", Cut.whole(spec.learned_positions))
+        seconds = 0.5 if sys.stderr.isatty() else 10
+        indexes = tqdm(
+            shard.layers(spec), "Loading", unit=" layers", delay=3, mininterval=seconds, leave=False
         )
+        self.layers = [build.layer(index) for index in indexes]
+        if shard.last:
+            self.final_norm = build.norm("final_norm")
+            self.head = self.embedding if tied else build.table("head", vocabulary)
 
     @property
     def block_bytes(self) -> int:
@@ -50,52 +58,56 @@ class Decoder:
         return [self.kernels.new_cache(blocks, self.heads) for _ in self.layers]
 
     def forward(self, batch: Batch, caches: list[Tensor]) -> Tensor:
-        """Fills the caches, and returns the final hidden state of the `wanted` tokens."""
-        k, eps = self.kernels, self.spec.norm_eps
-        residual, update = k.embed(batch.tokens, self.embedding), None
+        """Fills the caches. The last stage returns the final hidden state of the `wanted` tokens,
+        and the others what the next stage takes."""
+        k, heads, eps = self.kernels, self.heads, self.spec.norm_eps
+        residual, update = self._start(batch), None
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = k.linear(k.add_norm(residual, update, layer.attention_norm, eps), layer.qkv)
-            x = k.rope_and_store(x, cache, batch, self.heads, self.angles, layer.qk_norms, eps)
-            x = k.attention(x, cache, batch, self.heads, layer.window)
-            if layer is self.layers[-1]:  # the other tokens have left all that is needed of them
+            x = k.linear(k.add_norm(residual, update, layer.attention_norm), layer.qkv)
+            x = k.rope_and_store(x, cache, batch, heads, layer.angles, layer.qk_norms, eps)
+            x = k.attention(x, cache, batch, heads, layer.window, layer.scale)
+            if self._shard.last and layer is self.layers[-1]:  # the others have left their KV
                 x, residual = x[batch.wanted], residual[batch.wanted]
-            x = k.add_norm(residual, k.linear(x, layer.attention_out), layer.mlp_norm, eps)
-            update = k.linear(k.gated_silu(k.linear(x, layer.gate_up)), layer.down)
-        return k.add_norm(residual, update, self.final_norm, eps)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.kernels.linear(hidden, self.head).float()
-
-    def _layer(self, i: int) -> Layer:
-        spec, dim = self.spec, self.spec.head_dim
-        width, inner = spec.hidden_size, spec.intermediate_size
-        q, kv = spec.heads * dim, spec.kv_heads * dim
-        return Layer(
-            attention_norm=self._norm(i, "attention_norm", width),
-            qkv=self._matrix(i, width, spec.qkv_bias, query=q, key=kv, value=kv),
-            qk_norms=(
-                (self._norm(i, "query_norm", dim), self._norm(i, "key_norm", dim))
-                if spec.qk_norm
-                else None
-            ),
-            window=spec.windows[i] or NO_WINDOW,
-            attention_out=self._matrix(i, q, spec.attention_out_bias, attention_out=width),
-            mlp_norm=self._norm(i, "mlp_norm", width),
-            gate_up=self._matrix(i, width, spec.mlp_bias, gate=inner, up=inner),
-            down=self._matrix(i, inner, spec.mlp_bias, down=width),
+            update = self._update(k.linear(x, layer.attention_out), layer.attention_out_norm)
+            x = k.add_norm(residual, update, layer.mlp_norm)
+            update = self._update(self._mlp(x, layer.mlp), layer.mlp_out_norm)
+        assert update is not None
+        # The sum rounds as it would in `add_norm`, so a cut between stages changes no bit.
+        return (
+            k.add_norm(residual, update, self.final_norm) if self._shard.last else residual + update
         )
 
-    def _norm(self, layer: int | None, module: str, width: int) -> Tensor:
-        weight = self._weights.read(module, layer, "weight", (width,))
-        return weight.to(self.kernels.device, self.kernels.dtype, copy=True)
+    def logits(self, hidden: Tensor) -> Tensor:
+        own = self.kernels.linear(hidden, self.head)
+        return self._group.side_by_side(own, self.spec.vocab_size).float()
 
-    def _matrix(self, layer: int | None, inputs: int, has_bias: bool, **outputs: int) -> Matrix:
-        """One matrix from the named modules, stacked."""
+    def _start(self, batch: Batch) -> Tensor:
+        tokens, spec = batch.tokens, self.spec
+        incoming = None if self.incoming is None else self.incoming[: len(tokens)]
+        if incoming is not None and not self._shard.first:
+            return incoming.clone()
+        if incoming is None and self._shard.tp == 1:
+            x = self.kernels.embed(tokens, self.embedding)
+        else:
+            _, start, stop = self._vocabulary
+            own = tokens.clamp(start, stop - 1)
+            x = self.kernels.embed(own - start, self.embedding)
+            x = self._group.add_up(x.masked_fill_((own != tokens)[:, None], 0))
+        if spec.embedding_scale != 1:
+            x *= self._embedding_scale
+        if spec.learned_positions:
+            x += self.kernels.embed(batch.positions.clamp(min=0), self.positions)
+        return x if incoming is None else incoming.where((tokens == spec.vocab_size)[:, None], x)
 
-        def stack(kind: str, *shape: int) -> Tensor:
-            parts = [self._weights.read(m, layer, kind, (n, *shape)) for m, n in outputs.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def _mlp(self, x: Tensor, mlp: Mlp) -> Tensor:
+        k, spec, experts = self.kernels, self.spec, self.spec.experts
+        if not (mlp.router and experts):
+            return k.linear(k.activate(k.linear(x, mlp.up), spec.activation, spec.gated), mlp.down)
+        shares, chosen = k.route(k.linear(x, mlp.router), experts.chosen, experts.renormalise)
+        sources, places, edges = by_expert(chosen, experts.count)
+        x = k.activate(k.grouped_linear(x[sources], mlp.up, edges), spec.activation, spec.gated)
+        return k.mix(k.grouped_linear(x, mlp.down, edges), places, shares)
 
-        matrix = self.kernels.pack(stack("weight", inputs), stack("bias") if has_bias else None)
-        self.weight_bytes += matrix.data.nbytes
-        return matrix
+    def _update(self, own: Tensor, norm: Norm | None) -> Tensor:
+        update = self._group.add_up(own)
+        return self.kernels.add_norm(update, None, norm) if norm else update

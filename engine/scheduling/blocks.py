@@ -2,16 +2,22 @@
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
+from engine.request import Request
 
-def block_digests(prompt: "array[int]", block_size: int, salt: bytes) -> list[bytes]:
-    """For each full block, a digest of the prompt up to its end."""
+
+def block_digests(request: Request, block_size: int, salt: bytes) -> list[bytes]:
+    """For each full block, a digest of the prompt up to its end, images included."""
     state = hashlib.blake2b(digest_size=16, salt=salt)
-    digests = []
+    prompt, images, digests = array("i", request.prompt), defaultdict(list), list[bytes]()
+    for start, image in request.images:
+        images[start // block_size].append((start, image.digest))
     for end in range(block_size, len(prompt) + 1, block_size):
         state.update(prompt[end - block_size : end])
+        if len(digests) in images:
+            state.update(repr(images[len(digests)]).encode())
         digests.append(state.digest())
     return digests
 

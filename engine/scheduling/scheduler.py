@@ -57,6 +57,10 @@ class Scheduler:
                 step.tokens += sequence.tokens[start:end]
             if start < sequence.prompt_length:
                 self._publish(sequence, start, min(end, sequence.prompt_length))
+                for at, image in sequence.request.images:
+                    if (first := max(at, start)) < (last := min(at + image.tokens, end)):
+                        row = len(step.tokens) - end + first
+                        step.images.append((row, image, first - at, last - at))
             step.seats.append(seat)
             step.starts.append(start)
             step.counts.append(end - start)
@@ -74,8 +78,13 @@ class Scheduler:
 
     def _candidates(self, step: Step) -> Iterator[Sequence]:
         """The running sequences, then waiting ones, each admitted only when it is asked for."""
-        preemptions = self.stats.preemptions
-        yield from list(self.running)
+        preemptions, running, stages = self.stats.preemptions, self.running, self.limits.stages
+        if stages == 1:
+            yield from list(running)
+        else:
+            # The first stage cannot see a token in flight. Each step takes only its share of the
+            # sequences, which leaves work for the other stages.
+            yield from [s for s in running if not s.in_flight][: -(-len(running) // stages)]
         while self.stats.preemptions == preemptions and (sequence := self._admit()):
             assert sequence.seat is not None
             seated = Seated(sequence.seat, sequence.request, sequence.stream, sequence.tokens)

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import NO_WINDOW, Batch, Heads, Kernels, Layout
+from engine.kernels.interface import ACTIVATIONS, NO_WINDOW, Batch, Heads, Kernels, Layout, Norm
 from engine.kernels.reference import ReferenceKernels
+from engine.models.experts import by_expert, stack
 
 Case = Callable[[Kernels, int], Tensor]  # takes the most rows that may go in one call
 
@@ -29,6 +30,7 @@ class Scale:
     prefixes: tuple[int, ...]  # for each sequence, how much of one common prefix it has
     longest_suffix: int
     pieces: tuple[int, ...]
+    experts: tuple[tuple[int, int, int, int], ...] = ((5, 2, 50, 33),)  # of, chosen, and a shape
 
 
 FULL = Scale(
@@ -40,6 +42,7 @@ FULL = Scale(
     prefixes=(0, 208, 208, 208, 144, 144, 16, 0),
     longest_suffix=70,
     pieces=(1, 37, 200),
+    experts=((5, 2, 50, 33), (40, 7, 160, 128)),
 )
 # For Triton's interpreter, where one turn of a loop takes 20 ms.
 TINY = Scale(5, ((50, 33), (40, 128)), (38,), 2100, (Heads(6, 2, 24),), (64, 64, 0), 4, (2,))
@@ -76,10 +79,16 @@ def cases(scale: Scale) -> Iterator[tuple[str, Case]]:
         yield f"linear {outputs}x{inputs}", linear
     for width in scale.widths:
         x, update, weight = normal(scale.rows, width), normal(scale.rows, width), normal(width)
-        yield f"norm {width}", _rowwise(_add_norm, [x], weight)
-        yield f"add_norm {width}", _rowwise(_add_norm, [x, update], weight)
+        yield f"norm {width}", _rowwise(_add_norm(weight, None), [x])
+        yield f"add_norm {width}", _rowwise(_add_norm(weight, None), [x, update])
+        yield f"layer norm {width}", _rowwise(_add_norm(weight, normal(width)), [x.abs(), update])
         gates = normal(scale.rows, 2 * width, spread=4)
-        yield f"gated_silu {width}", _rowwise(lambda k, x: k.gated_silu(x), [gates])
+        for kind, gated in zip(ACTIVATIONS, (True, True, False), strict=True):
+            yield f"{kind} {width}", _rowwise(_activate(kind, gated), [gates])
+    for count, chosen, outputs, inputs in scale.experts:
+        weights = normal(count, outputs, inputs, spread=inputs**-0.5)
+        rows = [normal(scale.rows, inputs), normal(scale.rows, count)]
+        yield f"experts {chosen} of {count}", _experts(rows, weights, chosen)
     for heads, window in itertools.product(scale.heads, (NO_WINDOW, 41)):
         name = f"attention {heads.queries}/{heads.kv}x{heads.dim}"
         yield name + " windowed" * (window < NO_WINDOW), Attention(scale, heads, window, normal)
@@ -97,14 +106,11 @@ def _put(kernels: Kernels, tensor: Tensor, cast: bool = True) -> Tensor:
     return tensor.to(kernels.device, kernels.dtype if cast else tensor.dtype, copy=True)
 
 
-def _rowwise(
-    function: Callable[..., Tensor], rows: list[Tensor], *fixed: Tensor, cast: bool = True
-) -> Case:
+def _rowwise(function: Callable[..., Tensor], rows: list[Tensor], cast: bool = True) -> Case:
     def case(kernels: Kernels, most: int) -> Tensor:
-        constants = [_put(kernels, tensor) for tensor in fixed]
         pieces = zip(*(tensor.split(most) for tensor in rows), strict=True)
         calls = ([_put(kernels, tensor, cast) for tensor in piece] for piece in pieces)
-        return torch.cat([function(kernels, *constants, *arguments) for arguments in calls])
+        return torch.cat([function(kernels, *arguments) for arguments in calls])
 
     return case
 
@@ -117,8 +123,30 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Case:
     return case
 
 
-def _add_norm(kernels: Kernels, weight: Tensor, x: Tensor, update: Tensor | None = None) -> Tensor:
-    return torch.cat((kernels.add_norm(x, update, weight, 1e-5), x), dim=1)
+def _experts(rows: list[Tensor], weights: Tensor, chosen: int) -> Case:
+    def case(kernels: Kernels, most: int) -> Tensor:
+        matrices = stack(kernels, iter(weights.bfloat16()), len(weights))
+
+        def through(k: Kernels, x: Tensor, logits: Tensor) -> Tensor:
+            shares, experts = k.route(logits, chosen, renormalise=chosen % 2 == 0)
+            sources, places, edges = by_expert(experts, len(weights))
+            return k.mix(k.grouped_linear(x[sources], matrices, edges), places, shares)
+
+        return _rowwise(through, rows)(kernels, most)
+
+    return case
+
+
+def _add_norm(weight: Tensor, bias: Tensor | None) -> Callable[..., Tensor]:
+    def add_norm(k: Kernels, x: Tensor, update: Tensor | None = None) -> Tensor:
+        norm = Norm(weight.to(k.device), None if bias is None else bias.to(k.device), 1e-5)
+        return torch.cat((k.add_norm(x, update, norm), x), dim=1)
+
+    return add_norm
+
+
+def _activate(kind: str, gated: bool) -> Callable[..., Tensor]:
+    return lambda kernels, x: kernels.activate(x, kind, gated)
 
 
 class Attention:
@@ -152,7 +180,7 @@ class Attention:
             common[: shared // size] + list(itertools.islice(free, -(-(length - shared) // size)))
             for shared, length in zip(self.prefixes, lengths, strict=True)
         ]
-        norms: Any = tuple(_put(kernels, norm) for norm in self.norms) or None
+        norms: Any = tuple(norm.to(kernels.device) for norm in self.norms) or None
         outputs: list[list[Tensor]] = [[] for _ in tables]
         for start, end in itertools.pairwise(self.edges(most)):
             live = [i for i, length in enumerate(lengths) if start < length]
@@ -161,8 +189,8 @@ class Attention:
             where = cache, _batch(kernels, heads, start, counts, [tables[i] for i in live]), heads
             qkv, angles = _put(kernels, torch.cat(pieces)), _put(kernels, self.angles, cast=False)
             queries = kernels.rope_and_store(qkv, *where, angles, norms, 1e-6)
-            results = kernels.attention(queries, *where, self.window).split(counts)
-            for i, result in zip(live, results, strict=True):
+            results = kernels.attention(queries, *where, self.window, 0.9 * heads.dim**-0.5)
+            for i, result in zip(live, results.split(counts), strict=True):
                 outputs[i].append(result)
         return torch.cat([result for results in outputs for result in results])
 

@@ -16,7 +16,7 @@ from engine.core import Engine
 from engine.request import Output, Request, SamplingParams
 
 MODEL = {
-    "model_type": "qwen3",
+    "model_type": "qwen3_moe",
     "vocab_size": 4096,
     "hidden_size": 256,
     "intermediate_size": 704,
@@ -27,7 +27,10 @@ MODEL = {
     "max_position_embeddings": 1024,
     "use_sliding_window": True,
     "sliding_window": 100,
-    "max_window_layers": 1,
+    "mlp_only_layers": [0],
+    "num_experts": 6,
+    "num_experts_per_tok": 6,  # all, since rounding could change which ones are best
+    "moe_intermediate_size": 64,
 }
 SETTINGS = [
     SamplingParams(max_tokens=20),

@@ -26,7 +26,7 @@ def launch(config: Config, load_engine: LoadEngine = Engine.load, disk: Disk | N
             stack.callback(preparation.earlier.close)
             crew = Crew(assign_devices(config), config.launcher)
             stack.callback(crew.dismiss)
-            job, manifest, rows = preparation.finish(crew.live[0].device.local_name)
+            job, manifest, rows = preparation.finish(crew.live[0].devices[0].local_name)
             store = Store(disk, manifest, config.checkpoint.verify)
             stack.callback(_summarise, store, crew, timeline)
             if manifest.rows == 0 and not store.complete:

@@ -11,7 +11,7 @@ from pipeline.config import Launcher
 from pipeline.errors import JobError
 from pipeline.job import Job
 from pipeline.launch.devices import Device
-from pipeline.launch.process import Inbox, Worker
+from pipeline.launch.worker import Inbox, Worker
 from pipeline.worker.messages import LoadEngine, Pulse, Report, Start
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ EXIT_SECONDS = 1.5
 
 
 class Crew:
-    def __init__(self, devices: list[Device], settings: Launcher) -> None:
+    def __init__(self, replicas: list[list[Device]], settings: Launcher) -> None:
         """The workers import their libraries at once, but load no weights until `start`."""
         self._settings = settings
         self._inbox: Inbox = queue.SimpleQueue()
         self._deaths: Counter[int] = Counter()  # by rank, since it last saved any work
-        self._replicas = len(devices)
-        self.everyone = [Worker(rank, device, self._inbox) for rank, device in enumerate(devices)]
+        self._processes = sum(map(len, replicas))
+        self.everyone = [Worker(rank, own, self._inbox) for rank, own in enumerate(replicas)]
         self.live = list(self.everyone)
 
     def start(self, job: Job, load_engine: LoadEngine) -> None:
@@ -41,7 +41,6 @@ class Crew:
             worker, report = self._inbox.get(timeout=max(0, seconds))
         except queue.Empty:
             return None
-        worker.silent_seconds = 0
         if isinstance(report, Pulse) and report.progress != worker.progress:
             worker.progress, worker.stalled_seconds = report.progress, 0
         return (worker, report) if worker in self.live else None
@@ -51,10 +50,13 @@ class Crew:
         limit = self._settings.stall_seconds
         for worker in list(self.live):
             patience, busy = (1, bool(worker.units)) if worker.ready else (LOADING_PATIENCE, True)
-            worker.silent_seconds += seconds
+            silences = worker.silent_seconds
+            for rank in range(len(silences)):
+                silences[rank] += seconds
             worker.stalled_seconds = worker.stalled_seconds + seconds if busy else 0
-            if worker.silent_seconds > patience * min(SILENT_SECONDS, limit):
-                yield worker, f"hung: it has not answered for {worker.silent_seconds:.0f} s"
+            silence, rank = max((silence, rank) for rank, silence in enumerate(silences))
+            if silence > patience * min(SILENT_SECONDS, limit):
+                yield worker, worker.blame(rank, f"hung: it has not answered for {silence:.0f} s")
             elif worker.stalled_seconds > patience * limit:
                 waited = f"{worker.stalled_seconds:.0f} s (see launcher.stall_seconds)"
                 yield worker, f"hung: it has made no progress for {waited}"
@@ -70,7 +72,7 @@ class Crew:
         self._deaths[worker.rank] += not excused
         if self._deaths[worker.rank] <= self._settings.max_restarts:
             log.warning("%s %s. It is restarted.", worker, cause)
-            self.live.append(Worker(worker.rank, worker.device, self._inbox))
+            self.live.append(Worker(worker.rank, worker.devices, self._inbox))
             self.everyone.append(self.live[-1])
             self._brief(self.live[-1])
             return
@@ -90,13 +92,16 @@ class Crew:
             worker.join(max(0, deadline - monotonic()))
 
     def _brief(self, worker: Worker) -> None:
-        model, kind = self._job.model, worker.device.kind
+        config, model, kind = self._job.config, self._job.model, worker.devices[0].kind
         engine = EngineConfig(
             model=model.folder,
             device=kind,
             dtype=model.dtype,
             max_model_len=model.max_model_len,
-            tuning=self._job.config.engine,
-            replicas=self._replicas if kind == "cpu" else 1,
+            tuning=config.engine,
+            replicas=self._processes if kind == "cpu" else 1,
+            adapter=model.adapter_folder,
+            tp=config.tp,
+            pp=config.pp,
         )
-        worker.send(Start(self._job, engine, self._load_engine, worker.describe()))
+        worker.brief(Start(self._job, engine, self._load_engine, worker.describe()))

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from pipeline import signals
-from pipeline.launch.process import Worker
 from pipeline.launch.suspects import Suspects
+from pipeline.launch.worker import Worker
 from pipeline.sources import Rows
 from pipeline.store import Store
 from pipeline.store.claims import Claims

@@ -1,10 +1,10 @@
-"""Gives each worker its own GPU, or its own cores."""
+"""Gives each worker its own GPUs, or its own cores."""
 
 import ctypes
 import itertools
 import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from pipeline.config import Config
 from pipeline.errors import JobError
@@ -14,9 +14,11 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 @dataclass(frozen=True)
 class Device:
+    """One rank's. It sees all the GPUs of its replica, as NCCL needs, and picks by its rank."""
+
     kind: Literal["cpu", "cuda"]
     cores: tuple[int, ...]
-    gpu: str = ""  # an entry of CUDA_VISIBLE_DEVICES: an index, a UUID or a MIG id, never parsed
+    gpu: str = ""  # entries of CUDA_VISIBLE_DEVICES: indexes, UUIDs or MIG ids, never parsed
     local_name: str = "cpu"  # what torch calls it in the launcher's process
 
     def __str__(self) -> str:
@@ -45,25 +47,38 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def assign_devices(config: Config) -> list[Device]:
+def assign_devices(config: Config) -> list[list[Device]]:
+    """For each replica, those of its ranks."""
     if config.device == "cpu" and config.gpu_ids is not None:
         raise JobError("gpu_ids does not apply to device=cpu. Remove one of them.")
-    gpus = [] if config.device == "cpu" else _visible_gpus()
+    gpus, ranks = [] if config.device == "cpu" else _visible_gpus(), config.tp * config.pp
     if not gpus and config.device != "cuda" and config.gpu_ids is None:
-        return [Device("cpu", cores) for cores in _split(1 if config.dp == "auto" else config.dp)]
+        cores = _split(ranks * (1 if config.dp == "auto" else config.dp))
+        return [[Device("cpu", own) for own in replica] for replica in _batched(cores, ranks)]
 
     seen = f"{len(gpus)} are visible ({VISIBLE} is {os.environ.get(VISIBLE, 'not set')!r})"
     positions = range(len(gpus)) if config.gpu_ids is None else config.gpu_ids
     if len(set(positions)) < len(positions) or max(positions, default=-1) >= len(gpus):
         raise JobError(f"gpu_ids={list(positions)} must be distinct positions of GPUs, and {seen}.")
-    count = max(1, len(positions)) if config.dp == "auto" else config.dp
-    if count > len(positions):
+    dp = max(1, len(positions) // ranks) if config.dp == "auto" else config.dp
+    if dp * ranks > len(positions):
+        layout = f"dp={dp}" + f" tp={config.tp} pp={config.pp}" * (ranks > 1)
         chosen = seen if config.gpu_ids is None else f"gpu_ids has {len(positions)}"
-        raise JobError(f"dp={count} needs {count} GPUs, but {chosen}. Lower dp, or set device=cpu.")
-    return [
-        Device("cuda", cores, gpus[at], "cuda:0" if _is_mig(gpus) else f"cuda:{at}")
-        for at, cores in zip(positions, _split(count), strict=False)
-    ]
+        raise JobError(
+            f"{layout} needs {dp * ranks} GPUs, but {chosen}. Ask for fewer, or set device=cpu."
+        )
+    if ranks > 1 and _is_mig(gpus):
+        raise JobError("tp and pp need whole GPUs: NCCL does not run on MIG instances.")
+    replicas = []
+    for replica in _batched(list(zip(positions, _split(dp * ranks), strict=False)), ranks):
+        visible = ",".join(gpus[at] for at, _ in replica)
+        name = "cuda:0" if _is_mig(gpus) else f"cuda:{replica[0][0]}"
+        replicas.append([Device("cuda", cores, visible, name) for _, cores in replica])
+    return replicas
+
+
+def _batched(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
 
 
 def _visible_gpus() -> list[str]:

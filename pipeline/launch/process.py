@@ -1,4 +1,4 @@
-"""A worker process, as its launcher sees it."""
+"""One of a worker's processes, on this node."""
 
 import contextlib
 import os
@@ -8,41 +8,33 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
 from pipeline.launch.devices import Device
-from pipeline.worker.messages import Died, Order, Ready, Report, Tally
+from pipeline.worker.messages import Died, Order, Report
 
-Inbox = SimpleQueue[tuple["Worker", Report]]
+Tell = Callable[[Report], None]
 
 
-class Worker:
-    """Its reports arrive in the inbox, and the last is Died."""
+class Process:
+    """Another thread passes its reports to `tell`, and the last is Died."""
 
-    def __init__(self, rank: int, device: Device, inbox: Inbox) -> None:
-        self.rank = rank
+    def __init__(self, device: Device, tell: Tell) -> None:
         self.device = device
-        self.ready: Ready | None = None
-        self.tally = Tally()
-        self.wants = 0  # rows asked for and not yet given
-        self.units: set[int] = set()
-        self.trying: range | None = None
-        self.saves_due = 0
-        self.progress = 0
-        self.silent_seconds = self.stalled_seconds = 0.0
-        self.death: str | None = None
-        self._inbox = inbox
-        self._start()
-
-    def __str__(self) -> str:
-        return "Worker {rank} ({device} on {host}, pid {pid})".format_map(self.describe())
-
-    def describe(self) -> dict[str, Any]:
-        host, pid = socket.gethostname(), self._process.pid
-        return {"rank": self.rank, "host": host, "pid": pid, "device": str(self.device)}
+        self._tell = tell
+        self._oom_kills = oom_kills()
+        self._outbox: SimpleQueue[Order | None] = SimpleQueue()
+        ours, theirs = Pipe()
+        with theirs:
+            self._process = self._spawn(theirs)
+        self.host, self.pid = socket.gethostname(), self._process.pid
+        # Threads, since a frozen worker would block the launcher in the middle of a message.
+        self._reader = threading.Thread(target=self._read, args=[ours], daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._write, args=[ours], daemon=True).start()
 
     def send(self, order: Order) -> None:
         self._outbox.put(order)
@@ -53,17 +45,6 @@ class Worker:
     def join(self, seconds: float) -> None:
         """Not for ever: a process that is stuck in a driver cannot even be killed."""
         self._reader.join(seconds)
-
-    def _start(self) -> None:
-        self._oom_kills = oom_kills()
-        self._outbox: SimpleQueue[Order | None] = SimpleQueue()
-        ours, theirs = Pipe()
-        with theirs:
-            self._process = self._spawn(theirs)
-        # Threads, since a frozen worker would block the launcher in the middle of a message.
-        self._reader = threading.Thread(target=self._read, args=[ours], daemon=True)
-        self._reader.start()
-        threading.Thread(target=self._write, args=[ours], daemon=True).start()
 
     def _spawn(self, connection: Connection) -> subprocess.Popen[bytes]:
         numbers = [connection.fileno(), *(self.device.cores if self.device.kind == "cpu" else ())]
@@ -80,11 +61,11 @@ class Worker:
     def _read(self, connection: Connection) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                self._inbox.put((self, connection.recv()))
+                self._tell(connection.recv())
         self._outbox.put(None)
         with self._process:
             status = self._process.wait()
-        self._inbox.put((self, Died(cause_of_death(status, oom_kills() > self._oom_kills))))
+        self._tell(Died(cause_of_death(status, oom_kills() > self._oom_kills)))
 
     def _write(self, connection: Connection) -> None:
         with connection:

@@ -9,8 +9,8 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from pipeline.launch.crew import Crew
-from pipeline.launch.process import Worker
 from pipeline.launch.summary import Timeline
+from pipeline.launch.worker import Worker
 from pipeline.store import Store
 from pipeline.worker.messages import Ready
 

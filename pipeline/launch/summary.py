@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from pipeline.launch.process import Worker
+from pipeline.launch.worker import Worker
 from pipeline.store import Store
 
 TOTALS: tuple[str, ...] = (

@@ -11,9 +11,10 @@ from pipeline.errors import JobError, Stopped
 from pipeline.job import Input
 from pipeline.launch.crew import Crew
 from pipeline.launch.dealer import Dealer
-from pipeline.launch.process import Worker
 from pipeline.launch.progress import Progress
 from pipeline.launch.summary import Timeline
+from pipeline.launch.worker import Worker
+from pipeline.prompts.images import read_image_file
 from pipeline.store import Store
 from pipeline.store.claims import Claims
 from pipeline.worker import messages as m
@@ -96,6 +97,8 @@ class Supervisor:
                 self._feed(worker)
             case m.Lookup(hashes):
                 worker.send(m.Found(self._rows.earlier.find(hashes)))
+            case m.Read(path):
+                worker.send(m.Content(read_image_file(path)))
             case m.Trying(group):
                 worker.trying = group
             case m.Update():
@@ -108,7 +111,8 @@ class Supervisor:
             case m.Failed(reason):
                 worker.units.clear()  # it saved them on its way out
                 raise JobError(f"{worker} failed. {reason}")
-            case m.Died(cause):
+            case m.Died(cause, rank):
+                cause = worker.blame(rank, cause)
                 self._dealer.suspects.accuse(worker, cause)
                 self._bury(worker, cause, excused=bool(worker.trying and worker.units))
 

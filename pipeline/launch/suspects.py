@@ -6,7 +6,7 @@ narrows the suspicion to the group of rows that was running, which is then split
 
 from dataclasses import dataclass
 
-from pipeline.launch.process import Worker
+from pipeline.launch.worker import Worker
 
 SUSPECT_AFTER = 2  # crashes with other units
 GUILTY_AFTER = 3  # crashes of one row alone

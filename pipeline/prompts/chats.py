@@ -5,8 +5,10 @@ from typing import Any
 from pipeline.config import Prompt
 from pipeline.errors import RowError
 from pipeline.model import token_ids
+from pipeline.prompts.images import source_of
 
-Message = dict[str, Any]
+Message = dict[str, Any]  # its content is text, and any images are listed under IMAGES
+IMAGES = "image sources"
 
 
 def clean_chat(chat: list[Any]) -> list[Message]:
@@ -16,13 +18,38 @@ def clean_chat(chat: list[Any]) -> list[Message]:
     return messages
 
 
-def apply_chat_template(settings: Prompt, tokenizer: Any, chat: list[Message]) -> list[int]:
+def with_images(chat: list[Message], sources: list[Any], token: str) -> tuple[list[Message], list]:
+    """The chat with a place for each of a column's images, and all of the chat's images."""
+    parts = [source for message in chat for source in message.get(IMAGES, ())]
+    if not parts:
+        if sources and not any(token in message["content"] for message in chat):
+            first = next((i for i, m in enumerate(chat) if m["role"] != "system"), 0)
+            chat = [m | {IMAGES: sources} if i == first else m for i, m in enumerate(chat)]
+        return chat, sources
+    if (empty := parts.count(None)) != len(sources):
+        problem = f"the chat has {empty} empty image parts for the row's {len(sources)} images"
+        raise RowError("bad_row", problem)
+    spare = iter(sources)
+    return chat, [next(spare) if source is None else source for source in parts]
+
+
+def apply_chat_template(
+    settings: Prompt, tokenizer: Any, chat: list[Message], in_parts: bool
+) -> list[int]:
     if settings.system is not None and chat[0]["role"] != "system":
         chat = [{"role": "system", "content": settings.system}, *chat]
     options = {"add_generation_prompt": True, "chat_template": settings.chat_template}
     options |= settings.chat_template_kwargs
+    chat = list(map(_in_parts, chat)) if in_parts else chat
     text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
     return token_ids(tokenizer, text, bool(settings.add_special_tokens))
+
+
+def _in_parts(message: Message) -> Message:
+    """As a vision model's template takes it. LLaVA's puts images first in any case."""
+    images = [{"type": "image"} for _ in message.get(IMAGES, ())]
+    text = [{"type": "text", "text": message["content"]}] * bool(message["content"] or not images)
+    return message | {"content": images + text}
 
 
 def _without_nulls(value: Any) -> Any:
@@ -36,8 +63,11 @@ def _message(number: int, message: Any) -> Message:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RowError("bad_row", f"message {number} has no role; messages have role and content")
     content = message.get("content", "" if message["role"] == "assistant" else None)
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        kinds = ("image", "image_url")
+        if images := [source_of({"url": None} | p) for p in content if p.get("type") in kinds]:
+            message = message | {IMAGES: images}
+        texts = [part.get("text") for part in content if part.get("type") not in kinds]
         content = "\n".join(map(str, texts)) if None not in texts else None
     if not isinstance(content, str):
         raise RowError("bad_row", f"the content of message {number} is not text")

@@ -10,6 +10,7 @@ from jinja2 import TemplateSyntaxError
 from pipeline.config import Prompt
 from pipeline.errors import JobError
 from pipeline.prompts.chats import apply_chat_template
+from pipeline.prompts.images import detect_column
 from pipeline.prompts.template import template_names
 from pipeline.sources import Columns
 
@@ -21,9 +22,15 @@ class PromptPlan:
     names: dict[str, str]  # each name that is read -> its column
     truncate_column: str | None
     chat: bool
+    images: str | None = None  # their column
+
+    @property
+    def columns(self) -> set[str]:
+        return {*self.names.values(), *filter(None, [self.images])}
 
     def __str__(self) -> str:
         origin = f"the column {self.column!r}" if self.template is None else "the template"
+        origin += f" and the images in {self.images!r}" if self.images else ""
         return f"{origin}, {'through the' if self.chat else 'with no'} chat template"
 
 
@@ -38,10 +45,14 @@ def read_template(settings: Prompt) -> str | None:
 
 
 def plan_prompts(
-    settings: Prompt, template: str | None, columns: Columns, tokenizer: Any
+    settings: Prompt, template: str | None, columns: Columns, tokenizer: Any, sees_images: bool
 ) -> PromptPlan:
+    if settings.images and not sees_images:
+        raise JobError("prompt.images is set, but this model takes only text.")
+    images = settings.images or (detect_column(columns) if sees_images else None)
+    images = images and columns.find(images, "prompt.images")
     if template is None:
-        column = columns.find(settings.column or _detect(columns), "prompt.column")
+        column = columns.find(settings.column or _detect(columns, images), "prompt.column")
         names, kind = {column: column}, _kind(columns.schema.field(column))
     else:
         column, names, kind = None, template_names(template, columns), "text"
@@ -70,8 +81,8 @@ def plan_prompts(
                 "or set prompt.chat_template."
             )
     if chat:
-        _try_chat_template(settings, tokenizer, strict=kind == "text")
-    return PromptPlan(column, template, names, cut, chat)
+        _try_chat_template(settings, tokenizer, sees_images, strict=kind == "text")
+    return PromptPlan(column, template, names, cut, chat, images)
 
 
 def _kind(field: pa.Field) -> str | None:
@@ -83,10 +94,12 @@ def _kind(field: pa.Field) -> str | None:
     return "text" if item in (pa.string(), pa.large_string(), pa.string_view()) else None
 
 
-def _detect(columns: Columns) -> str:
+def _detect(columns: Columns, images: str | None) -> str:
     names = columns.schema.names
     found = [name for name in names if name.strip().casefold() in ("prompt", "messages")]
-    found = found or [field.name for field in columns.schema if _kind(field)]
+    found = found or [
+        field.name for field in columns.schema if _kind(field) and field.name != images
+    ]
     if len(found) != 1:
         raise JobError(
             f"It is ambiguous which column holds the prompt. The columns are {names}. "
@@ -95,10 +108,10 @@ def _detect(columns: Columns) -> str:
     return found[0]
 
 
-def _try_chat_template(settings: Prompt, tokenizer: Any, strict: bool) -> None:
+def _try_chat_template(settings: Prompt, tokenizer: Any, in_parts: bool, strict: bool) -> None:
     """Text prompts all make this same chat, so for them any failure would be every row's."""
     try:
-        apply_chat_template(settings, tokenizer, [{"role": "user", "content": "Hello"}])
+        apply_chat_template(settings, tokenizer, [{"role": "user", "content": "Hello"}], in_parts)
     except Exception as error:  # the template is a program, and can raise anything
         if strict or isinstance(error, TemplateSyntaxError):
             raise JobError(

@@ -23,6 +23,7 @@ class SavedDataset(TableSource):
             loaded = _choose_split(loaded, split, str(folder))
         elif split not in (None, str(loaded.split)):
             raise JobError(f"split={split} was given, but {folder} has no splits.")
+        self._folders = {0: folder}
         self._dataset = loaded.with_format("arrow")
         self.files = [Path(file["filename"]) for file in loaded.cache_files]
 

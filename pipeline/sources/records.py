@@ -33,6 +33,7 @@ class RecordSource(Source):
         except LookupError:
             raise JobError(f"encoding={encoding} is not an encoding that Python knows.") from None
         self._encoding = "utf-8-sig" if name == "utf-8" else name
+        self._folders = {}
         self._shapes: dict[str, Any] = {}
         self._stream, self._position = self._records(), 0
 
@@ -69,9 +70,13 @@ class RecordSource(Source):
         return Rows(rows, pa.table(arrays, schema=columns.schema))
 
     def _records(self) -> Iterator[Record]:
+        count = 0
         for path in self.files:
+            self._folders[count] = path.parent
             try:
-                yield from READERS[suffix_of(path)](path, self._encoding)
+                for record in READERS[suffix_of(path)](path, self._encoding):
+                    count += 1
+                    yield record
             except UnicodeError as error:
                 raise JobError(
                     f"{path} does not decode: {error}. Name its encoding, as in encoding=cp1252."

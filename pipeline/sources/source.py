@@ -32,6 +32,7 @@ class Columns:
 class Rows:
     values: list[Row]  # for prompts and settings
     table: pa.Table  # for storing
+    folders: Sequence[Path] = ()  # for a vision model: where each row's paths start from
 
 
 def match_column(name: str, names: Sequence[str]) -> str | None:
@@ -46,6 +47,11 @@ class Source(ABC):
 
     files: Sequence[Path] = ()  # the content of these identifies a local source
     commit: str | None = None  # and this a Hub dataset
+    _folders: dict[int, Path]  # by first row, of the files met so far
+
+    def folder_of(self, row: int) -> Path:
+        """Of the file that holds a row that has been read."""
+        return next(folder for first, folder in reversed(self._folders.items()) if first <= row)
 
     @abstractmethod
     def scan(self, limit: int | None, wanted: Sequence[str]) -> Iterator[tuple[int, Row]]:

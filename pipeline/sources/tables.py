@@ -16,6 +16,7 @@ BATCH_ROWS = 256
 class TableSource(Source):
     def __init__(self) -> None:
         self._schema = pa.schema([])
+        self._folders = {0: Path.cwd()}
         self._stream: Iterator[tuple[int, pa.Table]] = iter(())
         self._current: tuple[int, pa.Table] | None = None
 
@@ -68,14 +69,12 @@ class ParquetSource(TableSource):
     def batches(self, start: int) -> Iterator[tuple[int, pa.Table]]:
         first = 0
         for path in self.files:
+            self._folders[first] = path.parent
             try:
                 # A small buffer, or each row group would be read whole.
                 with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                    if first >= start:
-                        yield (
-                            first,
-                            file.schema_arrow.empty_table(),
-                        )  # an empty file has columns too
+                    if first >= start:  # an empty file has columns too
+                        yield first, file.schema_arrow.empty_table()
                     for group in range(file.num_row_groups):
                         end = first + file.metadata.row_group(group).num_rows
                         for batch in file.iter_batches(BATCH_ROWS, [group]) if end > start else ():

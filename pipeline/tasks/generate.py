@@ -3,16 +3,19 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from engine import Output, Request, SamplingParams
+from engine import Checkpoint, Output, Request, SamplingParams
 from pipeline.config import Config, Sampling, describe
 from pipeline.errors import RowError
 from pipeline.model import Model
 from pipeline.prompts import PromptEncoder, PromptPlan
+from pipeline.prompts.images import read_image_file
 from pipeline.sources import Row, match_column
 from pipeline.store.spills import Trace
 from pipeline.tasks.text import Detokenizer, StopStrings
@@ -65,14 +68,23 @@ class Sample:
 
 
 class Generate:
-    def __init__(self, config: Config, model: Model, plan: PromptPlan, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        config: Config,
+        model: Model,
+        plan: PromptPlan,
+        tokenizer: Any,
+        read: Callable[[Path], bytes | str] = read_image_file,
+    ) -> None:
+        self._read = read
         self._config = config
         self._model = model
-        self._encoder = PromptEncoder(config.prompt, plan, tokenizer, model.vocab_size)
+        vision = Checkpoint(model.folder).image_processor() if model.sees_images else None
+        self._encoder = PromptEncoder(config.prompt, plan, tokenizer, model.vocab_size, vision)
         self._detokenizer = Detokenizer(tokenizer)
         self._skipped = frozenset(config.skip_rows)
 
-    def start(self, index: int, row: Row) -> tuple[list[Sample], list[Record]]:
+    def start(self, index: int, row: Row, folder: Path) -> tuple[list[Sample], list[Record]]:
         """The samples to generate, which share one request, or else the row's error records."""
         sampling = self._config.sampling
         try:
@@ -81,9 +93,13 @@ class Generate:
             if isinstance(row, RowError):
                 raise row
             sampling, own = row_sampling(sampling, row)
-            prompt, truncated = self._encoder.encode(row, self._prompt_limit(sampling))
+            prompt, truncated, images = self._encoder.encode(
+                row, self._prompt_limit(sampling), lambda name: self._read(folder / name)
+            )
             seed = (sampling.seed,) if "seed" in own else (sampling.seed, index)
-            request = Request(index, prompt, self._params(sampling, len(prompt)), seed)
+            request = Request(
+                index, prompt, self._params(sampling, len(prompt)), seed, images=images
+            )
         except RowError as error:
             record = {"row_index": index, "prompt_tokens": error.prompt_tokens} | _failed(error)
             record["truncated_tokens"] = 0
@@ -179,6 +195,7 @@ class Generate:
         params = request.params
         settings = {k: v for k, v in vars(params).items() if k != "n" and v != getattr(PLAIN, k)}
         what = [self._model.fingerprint, self._model.dtype, self._config.task.name, request.prompt]
+        what += [image.digest.hex() for _, image in request.images]
         text = json.dumps([*what, settings, sorted(set(stops))], sort_keys=True)
         common, hashes = hashlib.sha256(text.encode()), []
         for sample in range(params.n):

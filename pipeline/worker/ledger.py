@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Hashable
+from pathlib import Path
 from typing import Any
 
 from engine import Numerics, Output, Request
@@ -11,6 +12,7 @@ from pipeline.store.spills import Spill
 from pipeline.tasks.generate import Generate, Record, Sample
 from pipeline.worker.messages import Start, Tally, Unit, Update
 
+HERE = Path()
 SampleId = tuple[Hashable, int]
 
 
@@ -28,7 +30,9 @@ class OpenRow:
     """The feeding thread makes it, and then hands it to the ledger."""
 
     def __init__(self, unit: OpenUnit, index: int, task: Generate) -> None:
-        samples, self.records = task.start(index, unit.unit.rows.values[index - unit.unit.span[0]])
+        rows, at = unit.unit.rows, index - unit.unit.span[0]
+        folder = rows.folders[at] if rows.folders else HERE
+        samples, self.records = task.start(index, rows.values[at], folder)
         self.unit = unit
         self.index = index
         self.unfinished = dict(enumerate(samples))

@@ -8,11 +8,12 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from engine import EngineError
+from engine import EngineError, RankLost
 from pipeline.errors import JobError
 from pipeline.worker.messages import Died, Failed, Notice, Pulse, Report
 
 PULSE_SECONDS = 0.5
+LOST_SECONDS = 5
 
 
 class Link(logging.Handler):
@@ -44,6 +45,9 @@ class Link(logging.Handler):
             pass
         except (JobError, EngineError) as error:
             self.send(Failed(str(error)))
+        except RankLost as error:
+            time.sleep(LOST_SECONDS)  # if that rank died, the launcher hears why, and ends us
+            self.send(Died(f"lost touch with another rank: {error}".rstrip(". ")))
         except Exception as error:
             traceback.print_exc()
             self.send(Died(f"raised {type(error).__name__}: {error}".rstrip(". ")))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from engine import Engine, EngineConfig, Numerics
@@ -37,6 +38,13 @@ class Found:
 
 
 @dataclass(frozen=True)
+class Content:
+    """The answer to Read."""
+
+    data: bytes | str  # or why there is none
+
+
+@dataclass(frozen=True)
 class Save:
     """Asks for an Update with spills."""
 
@@ -48,7 +56,7 @@ class Drop:
     unit: int
 
 
-Order = Start | list[Unit] | Found | Save | Drop
+Order = Start | list[Unit] | Found | Content | Save | Drop
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,13 @@ class Hungry:
 @dataclass(frozen=True)
 class Lookup:
     hashes: list[str]
+
+
+@dataclass(frozen=True)
+class Read:
+    """A file that a row names."""
+
+    path: Path
 
 
 @dataclass(frozen=True)
@@ -123,6 +138,7 @@ class Failed:
 @dataclass(frozen=True)
 class Died:
     cause: str
+    rank: int = 0
 
 
-Report = Pulse | Ready | Hungry | Lookup | Trying | Update | Notice | Failed | Died
+Report = Pulse | Ready | Hungry | Lookup | Read | Trying | Update | Notice | Failed | Died

@@ -10,10 +10,11 @@ def by_prefix(requests: list[Request]) -> list[Request]:
 
     Sorting by tokens would share as much, but would keep every unit open until the very end.
     """
-    nodes: dict[tuple[int, ...], int] = {}  # numbered as they are first met
+    nodes: dict[tuple[object, ...], int] = {}  # numbered as they are first met
 
     def path(request: Request) -> list[int]:
-        prompt, numbers = request.prompt, [-1]
+        images = tuple(image.digest for _, image in request.images)
+        prompt, numbers = request.prompt, [nodes.setdefault(images, len(nodes))]
         for start in range(0, len(prompt), STRIDE):
             branch = (numbers[-1], *prompt[start : start + STRIDE])
             numbers.append(nodes.setdefault(branch, len(nodes)))

@@ -12,20 +12,22 @@ import threading
 import time
 from collections import deque
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import Queue, SimpleQueue
 from typing import Any
 
-from engine import CacheTooSmall, Output, Request
+from engine import CacheTooSmall, Engine, Output, Request
 from pipeline.errors import JobError
 from pipeline.model import load_tokenizer
 from pipeline.tasks.generate import Generate
 from pipeline.worker.ledger import Ledger, OpenRow, OpenUnit, SampleId
 from pipeline.worker.link import Link
-from pipeline.worker.messages import Drop, Hungry, Lookup, Ready, Save, Start, Trying
+from pipeline.worker.messages import Drop, Hungry, Lookup, Read, Ready, Save, Start, Trying
 from pipeline.worker.ordering import by_prefix
 
 # Samples ordered together. The first window is small, so that the engine starts soon.
 FIRST_WINDOW, WINDOW = 512, 8192
+IMAGE_ROWS = 32  # prepared at a time, and waiting in the engine: one's crops can take 16 MB
 REPORT_SECONDS = 0.5
 
 
@@ -33,18 +35,28 @@ def serve(connection: Connection) -> None:
     link = Link(connection)
     for package in ("engine", "pipeline"):
         logging.getLogger(package).addHandler(link)
-    link.guard(lambda: Replica(link).run())
+    link.guard(lambda: _serve(link))
+
+
+def _serve(link: Link) -> None:
+    start: Start = link.receive()
+    if start.engine.rank == 0:
+        Replica(link, start).run()
+    else:
+        Engine.follow(start.engine)
 
 
 class Replica:
-    def __init__(self, link: Link) -> None:
-        start: Start = link.receive()
-        job = start.job
+    def __init__(self, link: Link, start: Start) -> None:
+        job, model = start.job, start.job.model
         self._link = link
         self._config = job.config
+        self._most_rows = IMAGE_ROWS if model.sees_images else sys.maxsize
         self._engine = start.load_engine(start.engine)
-        tokenizer = load_tokenizer(job.model.tokenizer_folder, job.config.trust_remote_code)
-        self._task = Generate(job.config, job.model, job.prompts, tokenizer)
+        tokenizer = load_tokenizer(
+            model.tokenizer_folder, job.config.trust_remote_code, model.sees_images
+        )
+        self._task = Generate(job.config, model, job.prompts, tokenizer, self._read)
         self._ledger = Ledger(start, self._task, self._engine.numerics)
         self._answers: SimpleQueue[Any] = SimpleQueue()  # to what the feeding thread asks
         self._requests: deque[Request] = deque()
@@ -104,6 +116,12 @@ class Replica:
                 time.sleep(0.01)
 
     def _admit(self, places: list[tuple[OpenUnit, int]]) -> None:
+        for first in range(0, len(places), self._most_rows):
+            with self._changed:
+                self._changed.wait_for(lambda: len(self._requests) < self._most_rows)
+            self._prepare(places[first : first + self._most_rows])
+
+    def _prepare(self, places: list[tuple[OpenUnit, int]]) -> None:
         rows, earlier = [], {}
         for unit, index in places:
             rows.append(OpenRow(unit, index, self._task))
@@ -119,13 +137,18 @@ class Replica:
             self._requests += ordered
             self._changed.notify_all()
 
+    def _read(self, path: Path) -> bytes | str:
+        self._link.send(Read(path))
+        return self._answers.get().data
+
     def _step(self) -> None:
         engine = self._engine
         while self._aborts:
             engine.abort(*self._aborts.popleft())
         with self._changed:
             self._changed.wait_for(lambda: self._requests or engine.unfinished)
-            while self._requests and engine.unfinished < 2 * engine.limits.max_num_seqs:
+            most = 2 * engine.limits.max_num_seqs
+            while self._requests and engine.unfinished < most and engine.waiting < self._most_rows:
                 engine.add(self._requests.popleft())
                 self._changed.notify_all()
         if outputs := engine.step():

@@ -13,9 +13,9 @@ from engine.execution.runner import Runner
 from engine.kernels import triton as kernels
 from tests.doubles import FakeCuda
 from tests.test_command import COMMAND
-from tests.test_engine import edit_weights, generate, load
+from tests.test_engine import edit_weights, generate, load, requests
 from tests.test_job import summary
-from tests.tiny import largest_error, load_reference, save_tiny
+from tests.tiny import MODELS, largest_error, load_reference, save_model, save_tiny
 
 
 def test_a_whole_job_matches_transformers(tmp_path, jsonl):
@@ -34,6 +34,14 @@ def test_a_whole_job_matches_transformers(tmp_path, jsonl):
     rows, reference = pipeline.load(tmp_path / "out"), load_reference(model)
     for prompt, tokens, logprobs in zip(prompts, rows.token_ids, rows.token_logprobs, strict=True):
         assert largest_error(reference, prompt, tokens.tolist(), logprobs.tolist()) < 1e-4
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if " " not in name])
+def test_each_family_matches_transformers(tmp_path, name):
+    model, (job,) = save_model(tmp_path, name), requests([11], max_tokens=2, temperature=0)
+    outputs = generate(load(model, kernels="triton", max_num_batched_tokens=6), [job])[0, 0]
+    tokens, logprobs = [o.token for o in outputs], [o.logprob for o in outputs]
+    assert largest_error(load_reference(model), job.prompt, tokens, logprobs) < 1e-4
 
 
 @pytest.mark.parametrize("poison", [torch.nan, 1e5], ids=["NaN", "overflow"])
@@ -64,7 +72,8 @@ class Tape(TorchDispatchMode):
             new = function(*args, **kwargs or {})
             for old, fresh in zip(tree_leaves(result), tree_leaves(new), strict=True):
                 if "empty" in function.__name__:
-                    old.fill_(torch.nan)  # a pool's memory holds whatever another graph left
+                    # A pool's memory holds whatever another graph left.
+                    old.fill_(torch.nan if old.is_floating_point() else 1 << 30)
                 elif old.data_ptr() != fresh.data_ptr():
                     old.copy_(fresh)
 
@@ -100,7 +109,7 @@ class RecordingCuda(FakeCuda):
 
 
 def test_replayed_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):
-    model = save_tiny(tmp_path, num_key_value_heads=1)
+    model = save_model(tmp_path, "qwen3_moe", num_key_value_heads=1, num_experts=3)
     tuning = Tuning("triton", kv_cache_gib=0.001, max_num_batched_tokens=12, max_num_seqs=5)
     config = EngineConfig(str(model), tuning=tuning, steps_in_flight=2)
     jobs = [

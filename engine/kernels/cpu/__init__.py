@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.config import Numerics
 from engine.kernels.cpu import library
-from engine.kernels.interface import Batch, Heads, Layout, Matrix
+from engine.kernels.interface import ACTIVATIONS, Batch, Heads, Layout, Matrix, Norm
 
 VERSION = "1"  # raise it with any change that moves a bit
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -59,16 +59,34 @@ class CpuKernels:
         self._call("linear", (out, x, weight, matrix.bias), FORMATS[weight.dtype], *x.shape, width)
         return out if width == matrix.outputs else out[:, : matrix.outputs].contiguous()
 
-    def add_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
-    ) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out = torch.empty_like(residual)
-        self._call("add_norm", (out, residual, update, weight), *out.shape, eps)
+        tensors = (out, residual, update, norm.weight, norm.bias)
+        self._call("add_norm", tensors, *out.shape, norm.eps)
         return out
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        out = torch.empty(x.shape[0], x.shape[1] // 2)
-        self._call("gated_silu", (out, x), *out.shape)
+    def activate(self, x: Tensor, kind: str, gated: bool) -> Tensor:
+        out = torch.empty(x.shape[0], x.shape[1] // (1 + gated))
+        self._call("activate", (out, x), *out.shape, ACTIVATIONS.index(kind), gated)
+        return out
+
+    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+        shares = torch.empty(len(logits), chosen)
+        experts = torch.empty_like(shares, dtype=torch.int32)
+        self._call("route", (shares, experts, logits), *logits.shape, chosen, renormalise)
+        return shares, experts
+
+    def grouped_linear(self, x: Tensor, matrices: Matrix, edges: Tensor) -> Tensor:
+        weights = matrices.data
+        groups, panels, inputs, _ = weights.shape
+        out = torch.empty(len(x), panels * self._panel)
+        sizes = (FORMATS[weights.dtype], groups, inputs, out.shape[1])
+        self._call("grouped_linear", (out, x, weights, edges), *sizes)
+        return out[:, : matrices.outputs].contiguous()
+
+    def mix(self, x: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+        out = torch.empty(len(places), x.shape[1])
+        self._call("mix", (out, x, places, shares), *out.shape, places.shape[1])
         return out
 
     def rope_and_store(
@@ -87,12 +105,12 @@ class CpuKernels:
         return qkv[:, : heads.queries * heads.dim]
 
     def attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int, scale: float
     ) -> Tensor:
         out = torch.empty(queries.shape)
         tensors = (out, queries, cache, batch.blocks, batch.tables, batch.positions)
         sizes = (out.shape[0], queries.stride(0), heads.queries, heads.kv, heads.dim)
-        self._call("attention", tensors, *sizes, window, heads.dim**-0.5)
+        self._call("attention", tensors, *sizes, window, scale)
         return out
 
     def logsumexp(self, logits: Tensor) -> Tensor:

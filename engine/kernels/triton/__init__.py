@@ -12,9 +12,9 @@ import triton
 from torch import Tensor
 
 from engine.config import Numerics
-from engine.kernels.interface import Batch, Heads, Layout, Matrix
+from engine.kernels.interface import Batch, Heads, Layout, Matrix, Norm
 from engine.kernels.reference import ReferenceKernels
-from engine.kernels.triton import attention, matmul, planning, rows, sampling
+from engine.kernels.triton import attention, experts, matmul, planning, rows, sampling
 from engine.kernels.triton.tiles import BLOCK, DEPTH, Target, Tile
 
 VERSION = "1"  # raise it with any change that moves a bit
@@ -95,18 +95,49 @@ class TritonKernels(ReferenceKernels):
         )
         return out
 
-    def add_norm(
-        self, residual: Tensor, update: Tensor | None, weight: Tensor, eps: float
-    ) -> Tensor:
+    def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         out, (count, width) = torch.empty_like(residual), residual.shape
-        arguments = (out, residual, update, weight, width, eps, next_power_of_2(width))
-        launch(rows.add_norm, (count,), *arguments, num_warps=8 if width > STRETCH else 4)
+        launch(
+            rows.add_norm,
+            (count,),
+            *(out, residual, update, norm.weight, norm.bias),
+            *(width, norm.eps, next_power_of_2(width)),
+            num_warps=8 if width > STRETCH else 4,
+        )
         return out
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        count, width = len(x), x.shape[1] // 2
+    def activate(self, x: Tensor, kind: str, gated: bool) -> Tensor:
+        count, width = len(x), x.shape[1] // (1 + gated)
         out = x.new_empty(count, width)
-        launch(rows.gated_silu, (count, cdiv(width, STRETCH)), out, x, width, STRETCH)
+        launch(rows.activate, (count, cdiv(width, STRETCH)), out, x, width, kind, gated, STRETCH)
+        return out
+
+    def route(self, logits: Tensor, chosen: int, renormalise: bool) -> tuple[Tensor, Tensor]:
+        count, size = logits.shape
+        shares = logits.new_empty((count, chosen), dtype=torch.float32)
+        ids = torch.empty_like(shares, dtype=torch.int32)
+        sizes = (size, next_power_of_2(size), chosen, next_power_of_2(chosen))
+        launch(experts.route, (count,), ids, shares, logits, *sizes, renormalise, num_warps=1)
+        return shares, ids
+
+    def grouped_linear(self, x: Tensor, matrices: Matrix, edges: Tensor) -> Tensor:
+        groups, outputs, inputs = matrices.data.shape
+        out, tile = x.new_empty(len(x), outputs), self.target.grouped_tile(inputs)
+        launch(
+            matmul.grouped_matmul,
+            # Each group that has rows may end in a partial tile.
+            (len(x) // tile.rows + min(groups, len(x)), cdiv(outputs, tile.columns)),
+            *(out, x, matrices.data, edges, outputs, inputs, groups, next_power_of_2(groups)),
+            *(tile.rows, tile.columns, DEPTH, inputs % DEPTH > 0),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        return out
+
+    def mix(self, x: Tensor, places: Tensor, shares: Tensor) -> Tensor:
+        (count, chosen), width = places.shape, x.shape[1]
+        out, grid = x.new_empty(count, width), (count, cdiv(width, STRETCH))
+        launch(experts.mix, grid, out, x, places, shares, width, chosen, STRETCH)
         return out
 
     def rope_and_store(
@@ -129,7 +160,7 @@ class TritonKernels(ReferenceKernels):
         return qkv[:, : heads.queries * heads.dim]
 
     def attention(
-        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int
+        self, queries: Tensor, cache: Tensor, batch: Batch, heads: Heads, window: int, scale: float
     ) -> Tensor:
         tile, padded = self.target.attention_tile(heads.dim), max(16, next_power_of_2(heads.dim))
         out = queries.new_empty(queries.shape)
@@ -139,7 +170,7 @@ class TritonKernels(ReferenceKernels):
                 attention.attend,
                 (len(items) // planning.FIELDS * heads.kv,),
                 *(out, queries, cache, carry, batch.blocks, batch.positions, items),
-                *(queries.stride(0), math.log2(math.e) / math.sqrt(heads.dim), window, final),
+                *(queries.stride(0), math.log2(math.e) * scale, window, final),
                 *(heads.kv, heads.group, heads.dim, padded, BLOCK, tile.rows, tile.columns),
                 num_warps=tile.warps,
                 num_stages=tile.stages,

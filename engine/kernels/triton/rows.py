@@ -15,6 +15,7 @@ def add_norm(
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     width: int,
     eps: float,
     PADDED: tl.constexpr,
@@ -27,17 +28,36 @@ def add_norm(
         tl.debug_barrier()  # written in place, and in a narrow row several threads read one element
         tl.store(residual + at, rounded, inside)
         x = rounded.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(x * x) / width + eps)
-    tl.store(out + at, x * scale * _load(weight + i, inside), inside)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+    x = x * tl.rsqrt(tl.sum(x * x) / width + eps) * _load(weight + i, inside)
+    if bias is not None:
+        x += _load(bias + i, inside)
+    tl.store(out + at, x, inside)
 
 
 @triton.jit
-def gated_silu(out: tl.tensor, x: tl.tensor, width: int, STRETCH: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
+def activate(
+    out: tl.tensor,
+    x: tl.tensor,
+    width: int,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    STRETCH: tl.constexpr,
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * width
     i = tl.program_id(1) * STRETCH + tl.arange(0, STRETCH)
-    gate = _load(x + 2 * row * width + i, i < width)
-    up = _load(x + (2 * row + 1) * width + i, i < width)
-    tl.store(out + row * width + i, gate * tl.sigmoid(gate) * up, i < width)
+    row = x + (2 * start if GATED else start)
+    y = _load(row + i, i < width)
+    if KIND == "silu":
+        y *= tl.sigmoid(y)
+    elif KIND == "gelu_tanh":
+        y *= tl.sigmoid(y * (1.59576912 + 0.0713548163 * y * y))
+    else:
+        y *= 0.5 + 0.5 * tl.erf(y * 0.707106781)
+    if GATED:
+        y *= _load(row + width + i, i < width)
+    tl.store(out + start + i, y, i < width)
 
 
 @triton.jit

@@ -38,6 +38,10 @@ class Target:
                 break
         return tile
 
+    def grouped_tile(self, inputs: int) -> Tile:
+        """The host does not know how many rows an expert has, so one shape serves all."""
+        return next(tile for tile in self.matmul_tiles(inputs) if tile.rows == 64)
+
     def attention_tile(self, head_dim: int) -> Tile:
         """One shape for prompts, decodes and shared prefixes: a tile's height decides the order of
         its sums. Decoding is bound by memory, so its idle rows should cost little."""

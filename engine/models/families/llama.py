@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.errors import EngineError
-from engine.models.spec import Family, Spec
+from engine.models.spec import Family, Spec, activation
 
 MODULES = {
     "embedding": "model.embed_tokens",
@@ -21,12 +21,7 @@ MODULES = {
 }
 
 
-def llama_like(config: Any, **differences: bool) -> Spec:
-    if config.hidden_act not in ("silu", "swish"):
-        raise EngineError(f"hidden_act={config.hidden_act} is not supported, only silu.")
-    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    if other := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise EngineError(f"Layers of type {', '.join(sorted(other))} are not supported.")
+def llama_like(config: Any, **differences: Any) -> Spec:
     heads = config.num_attention_heads
     return Spec(
         vocab_size=config.vocab_size,
@@ -38,11 +33,17 @@ def llama_like(config: Any, **differences: bool) -> Spec:
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
         norm_eps=config.rms_norm_eps,
         tied_head=config.tie_word_embeddings,
-        windows=tuple(
-            None if kind == "full_attention" else config.sliding_window for kind in kinds
-        ),
+        activation=activation(getattr(config, "hidden_activation", None) or config.hidden_act),
         **differences,
     )
+
+
+def windows(config: Any) -> tuple[int | None, ...]:
+    """By the type of each layer, or else alike for all."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if other := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise EngineError(f"Layers of type {', '.join(sorted(other))} are not supported.")
+    return tuple(None if kind == "full_attention" else config.sliding_window for kind in kinds)
 
 
 def _spec(config: Any) -> Spec:
@@ -50,4 +51,4 @@ def _spec(config: Any) -> Spec:
     return llama_like(config, qkv_bias=bias, attention_out_bias=bias, mlp_bias=config.mlp_bias)
 
 
-FAMILY = Family("LlamaForCausalLM", _spec, MODULES)
+FAMILY = Family(("LlamaForCausalLM",), _spec, MODULES)

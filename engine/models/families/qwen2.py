@@ -1,6 +1,13 @@
 """Qwen2 and Qwen2.5: Llama with biases on queries, keys and values."""
 
-from engine.models.families.llama import MODULES, llama_like
-from engine.models.spec import Family
+from typing import Any
 
-FAMILY = Family("Qwen2ForCausalLM", lambda config: llama_like(config, qkv_bias=True), MODULES)
+from engine.models.families.llama import MODULES, llama_like, windows
+from engine.models.spec import Family, Spec
+
+
+def _spec(config: Any) -> Spec:
+    return llama_like(config, qkv_bias=True, windows=windows(config))
+
+
+FAMILY = Family(("Qwen2ForCausalLM",), _spec, MODULES)

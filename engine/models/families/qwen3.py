@@ -2,18 +2,24 @@
 
 from typing import Any
 
-from engine.models.families.llama import MODULES, llama_like
+from engine.models.families import llama
 from engine.models.spec import Family, Spec
 
-NORMS = {
+MODULES = llama.MODULES | {
     "query_norm": "model.layers.{}.self_attn.q_norm",
     "key_norm": "model.layers.{}.self_attn.k_norm",
 }
 
 
-def _spec(config: Any) -> Spec:
-    bias = config.attention_bias
-    return llama_like(config, qk_norm=True, qkv_bias=bias, attention_out_bias=bias)
+def qwen3_like(config: Any, **differences: Any) -> Spec:
+    return llama.llama_like(
+        config,
+        qk_norm=True,
+        qkv_bias=config.attention_bias,
+        attention_out_bias=config.attention_bias,
+        windows=llama.windows(config),
+        **differences,
+    )
 
 
-FAMILY = Family("Qwen3ForCausalLM", _spec, MODULES | NORMS)
+FAMILY = Family(("Qwen3ForCausalLM",), qwen3_like, MODULES)

@@ -84,6 +84,17 @@ EXPORT void linear(float* out, float* x, void* weight, float* bias, i64 format, 
   });
 }
 
+// Rows from `edges[e]` up to `edges[e + 1]` meet matrix e.
+EXPORT void grouped_linear(float* out, float* x, void* weights, const i32* edges, i64 format,
+                           i64 groups, i64 inputs, i64 outputs, i64 threads) {
+  with_format(weights, format, [&](auto* packed) {
+    for (i64 e = 0; e < groups; e++)
+      if (const i64 rows = edges[e + 1] - edges[e])
+        multiply({x + edges[e] * inputs, inputs}, packed + e * outputs / PANEL * inputs, nullptr,
+                 {out + edges[e] * outputs, outputs}, rows, threads);
+  });
+}
+
 // Looks rows up in the packed matrix, so that a tied output head is stored once.
 EXPORT void embed(float* out, const i32* tokens, void* weight, i64 format, i64 rows,
                   i64 width, i64 threads) {

@@ -1,0 +1,137 @@
+"""How the processes of one replica talk. With a single rank, nothing here does anything.
+
+Rank 0 schedules, announces each step and samples. All ranks then run the same code on that step.
+"""
+
+import dataclasses
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from engine.config import EngineConfig
+from engine.errors import EngineError, RankLost
+from engine.models.sharding import Shard
+from engine.step import Step
+
+PATIENCE = timedelta(days=365)  # a replica may idle for long; finding hangs is for its supervisor
+
+
+class Ranks:
+    def __init__(self, config: EngineConfig) -> None:
+        self.shard = Shard(config.tp, config.pp, config.rank)
+        self.size = config.tp * config.pp
+        self._ordered = config.tuning.reproducible and config.tp > 2  # a + b is b + a
+        if self.size == 1:
+            return
+        if not config.rendezvous:
+            raise EngineError("With tp or pp above 1, every rank needs the same rendezvous.")
+        if config.rendezvous.startswith("file://"):  # all on this node: open no port to others
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if config.device == "cuda":
+            torch.cuda.set_device(config.rank % torch.cuda.device_count())
+        backend = "nccl" if config.device == "cuda" else "gloo"
+        store = _call(_store, config.rendezvous)
+        _call(dist.init_process_group, backend, None, PATIENCE, self.size, config.rank, store)
+        group = functools.partial(_call, dist.new_group, timeout=PATIENCE)
+        self._control = group(backend="gloo")
+        starts = range(0, self.size, config.tp)  # each rank has to make every group
+        groups = [group(list(range(start, start + config.tp))) for start in starts]
+        self._tensor = groups[config.rank // config.tp]
+
+    def announce(self, step: Step) -> None:
+        if self.size > 1:
+            message = [dataclasses.replace(step, seated=[])]
+            _call(dist.broadcast_object_list, message, 0, self._control)
+
+    def announced(self) -> Iterator[Step]:
+        """A thread takes them at once, or rank 0 would wait for a stage that waits for it."""
+        steps: SimpleQueue[Step | RankLost] = SimpleQueue()
+
+        def listen() -> None:
+            message: list[Any] = [None]
+            try:
+                while True:
+                    _call(dist.broadcast_object_list, message, 0, self._control)
+                    steps.put(message[0])
+            except RankLost as error:
+                steps.put(error)
+
+        threading.Thread(target=listen, daemon=True).start()
+        while isinstance(step := steps.get(), Step):
+            yield step
+        raise step
+
+    def least(self, number: int) -> int:
+        value = torch.tensor(number)
+        if self.size > 1:
+            _call(dist.all_reduce, value, dist.ReduceOp.MIN, self._control)
+        return int(value)
+
+    def pass_on(self, hidden: Tensor) -> None:
+        _call(dist.send, hidden, self.shard.rank - self.shard.tp)
+
+    def take_over(self, hidden: Tensor) -> None:
+        _call(dist.recv, hidden, self.shard.rank + self.shard.tp)
+
+    def share(self, tokens: Tensor) -> None:
+        """With stages, a token comes back through the host instead."""
+        if self.shard.tp > 1 and self.shard.pp == 1:
+            _call(dist.broadcast, tokens, 0, self._tensor)
+
+    def add_up(self, x: Tensor) -> Tensor:
+        tp = self.shard.tp
+        if tp == 1 or not len(x):
+            return x
+        if not self._ordered:
+            _call(dist.all_reduce, x, group=self._tensor)
+            return x
+        # An all-reduce picks its order by the message's size. This moves as many bytes, but each
+        # rank adds up one stretch, in rank order.
+        own = F.pad(x.flatten(), (0, -x.numel() % tp)).view(tp, -1)
+        stretches = torch.empty_like(own)
+        _call(dist.all_to_all_single, stretches, own, group=self._tensor)
+        total = functools.reduce(torch.add, stretches[1:], stretches[0].float()).to(x.dtype)
+        _call(dist.all_gather, list(stretches), total, self._tensor)
+        return stretches.flatten()[: x.numel()].view_as(x)
+
+    def side_by_side(self, x: Tensor, width: int) -> Tensor:
+        tp = self.shard.tp
+        if tp == 1:
+            return x
+        own = F.pad(x, (0, -(-width // tp) - x.shape[1]))
+        pieces = list(own.new_empty(tp, *own.shape)) if self.shard.rank == 0 else None
+        _call(dist.gather, own, pieces, 0, self._tensor)
+        if pieces is None:
+            return x[:0]
+        lengths = (Shard(tp, 1, rank).cut(width).length for rank in range(tp))
+        return torch.cat([p[:, :length] for p, length in zip(pieces, lengths, strict=True)], dim=1)
+
+
+def _store(rendezvous: str) -> dist.Store:
+    if rendezvous.startswith("file://"):
+        store: dist.Store = dist.FileStore(rendezvous.removeprefix("file://"))
+    else:
+        url = urlsplit(rendezvous)
+        store = dist.TCPStore(url.hostname or "", url.port or 0, timeout=timedelta(seconds=60))
+    store.set_timeout(PATIENCE)
+    return store
+
+
+def _call(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    try:
+        return function(*arguments, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise RankLost(str(error)) from error

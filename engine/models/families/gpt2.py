@@ -1,0 +1,52 @@
+"""GPT-2: learned positions, layer norms, biases everywhere and no gate."""
+
+from typing import Any
+
+from engine.models.spec import Family, Spec, activation, require
+
+MODULES = {
+    "embedding": "transformer.wte",
+    "positions": "transformer.wpe",
+    "attention_norm": "transformer.h.{}.ln_1",
+    **dict.fromkeys(("query", "key", "value"), "transformer.h.{}.attn.c_attn"),
+    "attention_out": "transformer.h.{}.attn.c_proj",
+    "mlp_norm": "transformer.h.{}.ln_2",
+    "up": "transformer.h.{}.mlp.c_fc",
+    "down": "transformer.h.{}.mlp.c_proj",
+    "final_norm": "transformer.ln_f",
+    "head": "lm_head",
+}
+MASKS = (".attn.bias", ".attn.masked_bias")
+
+
+def gpt2_like(config: Any, kv_heads: int, fading: bool) -> Spec:
+    require(config.to_dict(), add_cross_attention=False)
+    head_dim, layers = config.n_embd // config.n_head, config.n_layer
+    scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+    return Spec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.n_embd,
+        intermediate_size=config.n_inner or 4 * config.n_embd,
+        layers=layers,
+        heads=config.n_head,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_eps=config.layer_norm_epsilon,
+        tied_head=config.tie_word_embeddings,
+        activation=activation(config.activation_function),
+        gated=False,
+        qkv_bias=True,
+        attention_out_bias=True,
+        mlp_bias=True,
+        norm="layer",
+        attention_scales=tuple(scale / (i + 1) if fading else scale for i in range(layers)),
+        learned_positions=config.n_positions,
+        rotary_share=0,
+    )
+
+
+def _spec(config: Any) -> Spec:
+    return gpt2_like(config, config.n_head, config.scale_attn_by_inverse_layer_idx)
+
+
+FAMILY = Family(("GPT2LMHeadModel",), _spec, MODULES, transposed=True, unused=MASKS)

@@ -1,0 +1,84 @@
+"""One replica, as its launcher sees it: a process for each rank, which live and die together."""
+
+import contextlib
+import dataclasses
+import functools
+import tempfile
+from queue import SimpleQueue
+from typing import Any
+
+from pipeline.launch.devices import Device
+from pipeline.launch.process import Process
+from pipeline.worker.messages import Died, Order, Pulse, Ready, Report, Start, Tally
+
+Inbox = SimpleQueue[tuple["Worker", Report]]
+
+
+class Worker:
+    """Its reports arrive in the inbox. Only rank 0 takes part in the work with rows."""
+
+    def __init__(self, rank: int, devices: list[Device], inbox: Inbox) -> None:
+        self.rank = rank
+        self.devices = devices
+        self.ready: Ready | None = None
+        self.tally = Tally()
+        self.wants = 0  # rows asked for and not yet given
+        self.units: set[int] = set()
+        self.trying: range | None = None
+        self.saves_due = 0
+        self.progress = 0
+        self.silent_seconds = [0.0] * len(devices)
+        self.stalled_seconds = 0.0
+        self.death: str | None = None
+        self._inbox = inbox
+        self._held = contextlib.ExitStack()
+        self._start()
+
+    def __str__(self) -> str:
+        return "Worker {rank} ({device} on {host}, pid {pid})".format_map(self.describe())
+
+    def describe(self) -> dict[str, Any]:
+        first = self._processes[0]
+        device = str(self.devices[0])
+        return {"rank": self.rank, "host": first.host, "pid": first.pid, "device": device}
+
+    def blame(self, rank: int, cause: str) -> str:
+        if len(self.devices) == 1:
+            return cause
+        process = self._processes[rank]
+        return f"lost its rank {rank} (on {process.host}, pid {process.pid}), which {cause}"
+
+    def brief(self, start: Start) -> None:
+        place = self._meeting_place() if len(self.devices) > 1 else None
+        for rank, process in enumerate(self._processes):
+            engine = dataclasses.replace(start.engine, rank=rank, rendezvous=place)
+            process.send(dataclasses.replace(start, engine=engine))
+
+    def send(self, order: Order) -> None:
+        self._processes[0].send(order)
+
+    def kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+        self._held.close()
+
+    def join(self, seconds: float) -> None:
+        for process in self._processes:
+            process.join(seconds / len(self._processes))
+
+    def _start(self) -> None:
+        self._processes = [
+            Process(device, functools.partial(self._hear, rank))
+            for rank, device in enumerate(self.devices)
+        ]
+
+    def _meeting_place(self) -> str:
+        folder = tempfile.TemporaryDirectory(prefix="arriero-", ignore_cleanup_errors=True)
+        return f"file://{self._held.enter_context(folder)}/ranks"
+
+    def _hear(self, rank: int, report: Report) -> None:
+        self.silent_seconds[rank] = 0
+        if isinstance(report, Died):
+            report = dataclasses.replace(report, rank=rank)
+        if rank == 0 or not isinstance(report, Pulse):
+            self._inbox.put((self, report))
