@@ -3,10 +3,11 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The pinned torch's own version. Its CUDA builds bring it; with others the tests need it added.
 TRITON := triton==3.7.1
+ENGINE_TESTS := $(patsubst %,tests/test_%.py,engine families kernels loading ranks tools triton)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DP = $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
-.PHONY: setup demo test test-native test-interpreted test-layouts test-gpu lint bench
+.PHONY: setup demo test test-pipeline test-engine test-layouts test-clusters test-gpu lint bench
 
 setup: $(INSTALLED)
 
@@ -14,7 +15,7 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/kernels/cpu/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f engine/kernels/cpu/*.so
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,ray]'
 	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install $(TRITON)
 	touch $@
 
@@ -31,16 +32,20 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(MAKE) --jobs=2 --output-sync --no-print-directory test-native test-interpreted
+	$(MAKE) --jobs=2 --output-sync --no-print-directory test-pipeline test-engine
 
-test-native: setup
-	$(BIN)/pytest
+test-pipeline: setup
+	$(BIN)/pytest $(addprefix --ignore=,$(ENGINE_TESTS))
 
-test-interpreted: setup
+test-engine: setup
+	$(BIN)/pytest $(ENGINE_TESTS)
 	TRITON_INTERPRET=1 $(BIN)/pytest tests/interpreted
 
 test-layouts: setup
 	$(BIN)/pytest -m layouts
+
+test-clusters: setup
+	$(BIN)/pytest -m clusters $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("CUDA sees no GPU")'

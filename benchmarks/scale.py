@@ -53,6 +53,7 @@ def summary(output: Path) -> dict[str, Any]:
 def at_size(folder: Path, rows: int) -> dict[str, float]:
     output = folder / f"out{rows}"
     keys = [*JOB, TEMPLATE, f"data={write_rows(folder / 'rows.jsonl', rows)}", f"output={output}"]
+    plan = measure("pipeline.plan", *keys)[0]
     seconds, run = measure("benchmarks.instant", *keys)
     found = summary(output)
     assert found["completion_tokens"] == 128 * rows
@@ -66,6 +67,7 @@ def at_size(folder: Path, rows: int) -> dict[str, float]:
     return {
         "rows/s": rows / found["generate_seconds"],
         "µs a row, whole command": 1e6 * seconds / rows,
+        "s to plan": plan,
         "run, MB": run,
         "resume, MB": measure("benchmarks.instant", *keys)[1],
         **exports,

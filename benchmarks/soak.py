@@ -40,7 +40,7 @@ class Launch:
         return psutil.Process(self.process.pid).children()
 
     def loaded(self) -> bool:
-        ready = set(map(int, re.findall(r"pid (\d+)\): cpu kernels", self.log.read_text())))
+        ready = set(map(int, re.findall(r"(\d+)  cpu  ", self.log.read_text())))
         return sum(worker.pid in ready for worker in self.workers()) == self.dp
 
     def stored(self) -> set[Path]:

@@ -6,6 +6,7 @@ Importing this package does not import torch, so a process can choose its device
 from engine.config import EngineConfig, Numerics, Tuning
 from engine.core import Engine
 from engine.errors import CacheTooSmall, EngineError, RankLost
+from engine.machine import allowed_cores, describe_kernels, usable_cores, usable_memory
 from engine.models.adapter import Adapter
 from engine.models.checkpoint import Checkpoint
 from engine.request import Image, Output, Request, SamplingParams
@@ -24,4 +25,8 @@ __all__ = [
     "Request",
     "SamplingParams",
     "Tuning",
+    "allowed_cores",
+    "describe_kernels",
+    "usable_cores",
+    "usable_memory",
 ]

@@ -31,11 +31,12 @@ class Engine:
         return cls(Runner(config))
 
     @staticmethod
-    def follow(config: EngineConfig) -> None:
+    def follow(config: EngineConfig, loaded: Callable[[Executor], object] = id) -> None:
         """Runs a rank other than 0, until that one ends and this raises RankLost."""
         from engine.execution.runner import Runner
 
-        Runner(config).follow()
+        loaded(runner := Runner(config))
+        runner.follow()
 
     @property
     def waiting(self) -> int:

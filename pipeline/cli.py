@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = ("run", "status", "export")
+COMMANDS = ("run", "plan", "status", "export", "doctor")
 
 
 def main() -> int:

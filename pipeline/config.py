@@ -81,9 +81,20 @@ class Task:
 
 @dataclass(frozen=True)
 class Launcher:
-    name: Literal["local"] = "local"
+    name: Literal["local", "ray"] = "local"
+    address: str = "auto"
+    wait_seconds: Seconds = 120
     stall_seconds: Seconds = 300
     max_restarts: Annotated[int, Field(ge=0)] = 5
+
+    def __post_init__(self) -> None:
+        if self.address != "auto" and self.name != "ray":
+            raise ValueError("address needs launcher=ray")
+
+
+@dataclass(frozen=True)
+class Plan:
+    memory_gib: Annotated[float, Field(gt=0, le=1e6)] | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,8 @@ class Config:
     max_error_rate: Annotated[float, Field(ge=0, le=1)] = 0.1
     skip_rows: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = ()
     reuse: tuple[str, ...] = ()
+    download: bool = False
+    plan: Plan = Plan()
     task: Task = Task()
     launcher: Launcher = Launcher()
     prompt: Prompt = Prompt()
@@ -153,7 +166,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 DEFAULTS = flatten(json.loads(json.dumps(dataclasses.asdict(Config()))))
 NO_EFFECT_ON_RESULTS = {
     *("output", "output_root", "dp", "device", "gpu_ids", "launcher", "engine", "checkpoint"),
-    *("max_error_rate", "trust_remote_code", "reuse", "tp", "pp"),
+    *("max_error_rate", "trust_remote_code", "reuse", "tp", "pp", "plan", "download"),
     "skip_rows",  # it is the way on for a run that has begun
 }
 # What other tools call our keys.

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import secrets
+from collections import Counter
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -19,7 +20,7 @@ from pipeline.sources import Columns, Rows, Source, open_source
 from pipeline.store.disk import Disk
 from pipeline.store.manifest import Manifest, cut_units, find_manifest, publish_manifest
 from pipeline.tasks.columns import OutputColumns
-from pipeline.tasks.generate import worst_case
+from pipeline.tasks.generate import Generate, worst_case
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,8 @@ LOCATIONS = {
     "data": ("data", "data_revision"),
     "prompt.template": ("prompt.template", "prompt.template_file"),
 }
+RATE_FROM_ROWS = 100
+FIRST_ROWS = 512  # as many as a worker admits at first
 PACKAGES = ("arriero", "torch", "transformers", "tokenizers", "pyarrow")
 
 
@@ -54,7 +57,7 @@ class Input:
         self._source = source
         self._manifest = manifest
         self._columns = job.inputs
-        self._wanted = sorted({*job.prompts.columns, *_setting_columns(job.config, job.inputs)})
+        self._wanted = wanted_columns(job.config, job.prompts, job.inputs)
         self._sees_images = job.model.sees_images
         self._stamps = self._stamp()
 
@@ -83,25 +86,20 @@ class Preparation:
         self._source = open_source(config, self._commits.get("data"))
         self.earlier = EarlierRuns(config.reuse)
 
-    def finish(self, device: str) -> tuple[Job, Manifest, Input]:
+    def finish(
+        self, device: str, capability: tuple[int, int] | None
+    ) -> tuple[Job, Manifest, Input]:
         config, manifest, source = self._config, self._manifest, self._source
         files = ModelFiles(config, self._commits)
-        if max(config.sampling.stop_token_ids, default=0) >= files.checkpoint.spec.vocab_size:
-            raise JobError("sampling.stop_token_ids has an id outside the model's vocabulary.")
         if manifest:
             self._require_same(manifest, {})  # a changed setting may be why a column is not found
             inputs, cuts, size = _inputs(manifest), manifest.cuts, 0
         else:
             inputs, cuts, size = self._scan(files)
-        if (last := max(config.skip_rows, default=-1)) >= cuts[-1]:
-            raise JobError(f"skip_rows has {last}, but the data has {cuts[-1]:,} rows, from 0.")
-        prompts = PromptPlan(None, None, {}, None, False)
-        if cuts[-1]:
-            prompts = plan_prompts(
-                config.prompt, self._template, inputs, files.tokenizer, files.sees_images
-            )
-            _setting_columns(config, inputs)
+        prompts = plan_inputs(config, self._template, inputs, cuts[-1], files)
         outputs = OutputColumns.declare(config, inputs, size)
+        if not manifest:
+            self._try_first_rows(files, prompts, inputs, min(cuts[-1], FIRST_ROWS))
 
         hashes = Fingerprints(manifest.files if manifest else {})
         identity = files.identify(hashes)
@@ -110,7 +108,7 @@ class Preparation:
             "data": source.commit or hashes.of(source.files),
             "prompt.template": self._template,
         }
-        commits = files.commits | {"data": source.commit}
+        commits = {**files.commits, "data": source.commit}
         manifest = manifest or publish_manifest(
             self._disk,
             Manifest(
@@ -121,7 +119,7 @@ class Preparation:
                 commits={name: commit for name, commit in commits.items() if commit},
                 files=hashes.known,
                 versions={name: metadata.version(name) for name in PACKAGES},
-                dtype=files.checkpoint.resolve_dtype(config.dtype, device),
+                dtype=files.checkpoint.resolve_dtype(config.dtype, device, capability),
                 chat=prompts.chat,
                 input_schema=inputs.schema,
                 json_columns=sorted(inputs.as_json),
@@ -148,6 +146,25 @@ class Preparation:
         cuts, size = cut_units(sizes, config.checkpoint.unit_rows)
         return self._source.scanned_columns(), cuts, size
 
+    def _try_first_rows(
+        self, files: ModelFiles, prompts: PromptPlan, inputs: Columns, count: int
+    ) -> None:
+        """If they all fail, no weights need load to show it. A small job stores its errors."""
+        config, source, failures = self._config, self._source, []
+        if count < RATE_FROM_ROWS:
+            return
+        task = Generate(config, files.describe({}, config.dtype), prompts, files.tokenizer)
+        for index in range(count):
+            rows = source.read(index, index + 1, inputs, wanted_columns(config, prompts, inputs))
+            samples, records = task.start(index, rows.values[0], source.folder_of(index))
+            if samples:
+                return
+            failures.append(records[0])
+        codes = Counter(record["error_code"] for record in failures)
+        example = "row {row_index}: {error}".format_map(failures[0])
+        if problem := too_many_errors(codes, count, config.max_error_rate, example):
+            raise JobError(problem)
+
     def _require_same(self, manifest: Manifest, fingerprints: dict[str, Any]) -> None:
         old, new = DEFAULTS | manifest.settings, DEFAULTS | self._config.settings()
         located = {key for keys in LOCATIONS.values() for key in keys}
@@ -169,13 +186,40 @@ class Preparation:
             )
 
 
+def plan_inputs(
+    config: Config, template: str | None, inputs: Columns, rows: int, files: ModelFiles
+) -> PromptPlan:
+    if (last := max(config.skip_rows, default=-1)) >= rows:
+        raise JobError(f"skip_rows has {last}, but the data has {rows:,} rows, from 0.")
+    if not rows:
+        return PromptPlan(None, None, {}, None, False)
+    prompts = plan_prompts(config.prompt, template, inputs, files.tokenizer, files.sees_images)
+    wanted_columns(config, prompts, inputs)
+    return prompts
+
+
+def wanted_columns(config: Config, prompts: PromptPlan, inputs: Columns) -> list[str]:
+    names = config.sampling.from_columns if inputs.schema.names else ()
+    return sorted({*prompts.columns, *(inputs.find(n, "sampling.from_columns") for n in names)})
+
+
+def too_many_errors(
+    failed: Counter[str], admitted: int, limit: float, example: str | None = None
+) -> str | None:
+    failed = failed - Counter(skipped=failed["skipped"])  # those were asked for
+    errors = failed.total()
+    if not errors or errors < admitted < RATE_FROM_ROWS or errors / admitted <= limit:
+        return None
+    codes = ", ".join(f"{count:,} {code}" for code, count in failed.most_common())
+    return (
+        f"{errors:,} of {admitted:,} rows failed ({codes}), above max_error_rate={limit}. "
+        + (f"The first was {example}. " if example else "")
+        + "Mend the rows, or raise max_error_rate and the same command goes on."
+    )
+
+
 def _inputs(manifest: Manifest) -> Columns:
     return Columns(manifest.input_schema, frozenset(manifest.json_columns))
-
-
-def _setting_columns(config: Config, inputs: Columns) -> list[str]:
-    names = config.sampling.from_columns if inputs.schema.names else ()
-    return [inputs.find(name, "sampling.from_columns") for name in names]
 
 
 def _pinned(config: Config, manifest: Manifest) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """What the pipeline needs of a model: its tokenizer, its limits and its identity."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,20 @@ class Model:
     eos_token_ids: frozenset[int]
     adapter_folder: str | None = None
     sees_images: bool = False
+    commits: dict[str, str] = field(default_factory=dict)  # of those that are on the Hub
+
+    def on_this_node(self, config: Config) -> "Model":
+        """A node that shares no disk with the launcher fetches its own copy from the Hub."""
+        folders = {"model": self.folder, "tokenizer": self.tokenizer_folder}
+        folders["adapter"] = self.adapter_folder or ""
+        if all(Path(folders[name]).exists() for name in self.commits):
+            return self
+        local: Any = {
+            name: path or None for name, path in folders.items() if name not in self.commits
+        }
+        files = ModelFiles(replace(config, **local), self.commits)
+        files.download()
+        return replace(files.describe({}, self.dtype), fingerprint=self.fingerprint)
 
 
 def load_tokenizer(folder: Path | str, trust_remote_code: bool, sees_images: bool = False) -> Any:
@@ -51,6 +65,9 @@ def load_tokenizer(folder: Path | str, trust_remote_code: bool, sees_images: boo
     if not tokenizer.encode("a", add_special_tokens=False):  # what it builds from a config alone
         raise JobError(f"{folder} has no tokenizer files. Set tokenizer to a folder or Hub id.")
     tokenizer.model_max_length = 1 << 62  # lengths are checked against the model, row by row
+    if tokenizer.is_fast:  # a tokenizer.json can keep these from training
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 
@@ -68,6 +85,8 @@ class ModelFiles:
         """`commits` pins Hub repositories to what a run began with."""
         self.checkpoint = Checkpoint(config.model, commits.get("model", config.revision))
         self.checkpoint.require_layout(config.tp, config.pp)
+        if max(config.sampling.stop_token_ids, default=0) >= self.checkpoint.spec.vocab_size:
+            raise JobError("sampling.stop_token_ids has an id outside the model's vocabulary.")
         self.adapter = Adapter(config.adapter, commits.get("adapter")) if config.adapter else None
         self.sees_images = self.checkpoint.family.sees_images
         self.checkpoint.image_processor()  # so that a missing config shows before weights load
@@ -82,13 +101,15 @@ class ModelFiles:
         )
 
     @property
-    def commits(self) -> dict[str, str | None]:
-        adapter = self.adapter.commit if self.adapter else None
-        return {
-            "model": self.checkpoint.commit,
-            "tokenizer": self._tokenizer_commit,
-            "adapter": adapter,
-        }
+    def commits(self) -> dict[str, str]:
+        found = {"model": self.checkpoint.commit, "tokenizer": self._tokenizer_commit}
+        found["adapter"] = self.adapter.commit if self.adapter else None
+        return {name: commit for name, commit in found.items() if commit}
+
+    def download(self) -> None:
+        self.checkpoint.weight_files()
+        if self.adapter:
+            self.adapter.weight_files()
 
     def identify(self, fingerprints: Fingerprints) -> dict[str, str | None]:
         """Downloads the weights if they are on the Hub."""
@@ -119,6 +140,7 @@ class ModelFiles:
             eos_token_ids=frozenset(t for t in checkpoint.eos_token_ids | ends if 0 <= t < size),
             adapter_folder=str(self.adapter.folder) if self.adapter else None,
             sees_images=self.sees_images,
+            commits=self.commits,
         )
 
 

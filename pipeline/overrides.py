@@ -26,7 +26,7 @@ GROUPS = {"task", "launcher", "experiment"}
 NAMES = {  # these may refer to other keys, as in output=runs/${sampling.seed}
     *("model", "revision", "tokenizer", "data", "split", "subset", "data_revision", "encoding"),
     *("output", "output_root", "prompt.column", "prompt.template_file", "prompt.truncate_column"),
-    *("adapter", "prompt.images"),
+    *("adapter", "prompt.images", "launcher.address"),
 }
 PROSE = {"prompt.template", "prompt.system", "prompt.chat_template", "sampling.stop"}
 TEXT_LISTS = {"keep_columns", "drop_columns", "reuse", "sampling.from_columns", "sampling.stop"}

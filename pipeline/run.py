@@ -15,14 +15,20 @@ examples:
 """
 
 
-def main(argv: list[str] | None = None, prog: str = "python -m pipeline.run") -> int:
+def parse_arguments(
+    argv: list[str] | None, prog: str = "python -m pipeline.run", about: str | None = __doc__
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog, description=__doc__, epilog=EXAMPLES, formatter_class=argparse.RawTextHelpFormatter
+        prog, description=about, epilog=EXAMPLES, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--config-dir", "-cd", help="a folder with your own experiment/*.yaml")
     parser.add_argument("--cfg", choices=["job"], help="print every key with its value, and exit")
-    args = parser.parse_intermixed_args(argv)
+    return parser.parse_intermixed_args(argv)
+
+
+def main(argv: list[str] | None = None, prog: str = "python -m pipeline.run") -> int:
+    args = parse_arguments(argv, prog)
     return exit_status(lambda: _run(args))
 
 

@@ -12,7 +12,6 @@ from pipeline.errors import JobError
 from pipeline.store.claims import Card, is_local, read_card
 from pipeline.store.contents import Contents
 from pipeline.store.parts import part_name
-from pipeline.store.spills import Spill
 
 WATCH_SECONDS = 3  # a launch rewrites its card every second
 
@@ -20,14 +19,13 @@ WATCH_SECONDS = 3  # a launch rewrites its card every second
 def status(run: Contents) -> dict[str, Any]:
     launches, left = _live_launches(run), run.manifest.rows - run.rows_done
     rate = sum(card["rows_per_second"] for card in launches)
-    open_units = run.spills.units() - run.parts.keys()
     return {
         "complete": run.succeeded,
         "rows_done": run.rows_done,
         "rows_total": run.manifest.rows,
         "parts_done": len(run.parts),
         "parts_total": len(run.manifest.units),
-        "saved_tokens": sum(Spill.merge(run.spills.read(unit)).tokens for unit in open_units),
+        "saved_tokens": run.saved_tokens(),
         "errors": dict(run.failed_rows),
         "damaged_parts": {part_name(unit): reason for unit, reason in run.damaged.items()},
         "numerics": run.numerics,

@@ -140,14 +140,15 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.doubles", "tests.preload"])
 
 
-def _serve(connection, threads):
+def _serve(connection, device):
     import torch
 
     def note_rank(link, start, real=replica.Replica):
         os.environ["RANK_UNDER_TEST"] = str(start.worker["rank"])
         return real(link, start)
 
-    torch.set_num_threads(threads)
+    os.environ.update(device.environment())
+    torch.set_num_threads(device.threads)
     replica.Replica = note_rank
     replica.serve(connection)
 
@@ -170,7 +171,7 @@ class ForkedProcess(Process):
     """A real worker, forked from a process that has its libraries loaded: seconds quicker."""
 
     def _spawn(self, connection):
-        process = Fork(target=_serve, args=(connection, len(self.device.cores)))
+        process = Fork(target=_serve, args=(connection, self.device))
         process.start()
         return process
 

@@ -2,5 +2,5 @@
 
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast  # noqa: F401
 
-import engine.execution.runner  # noqa: F401
+import engine.execution.runner
 import engine.models.vision  # noqa: F401

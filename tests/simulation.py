@@ -121,7 +121,7 @@ class InlineWorker(Worker):
     def _start(self):
         self._steps = 0
 
-    def describe(self):
+    def describe(self, rank=0):
         return {"rank": self.rank, "host": "here", "pid": 0, "device": "cpu"}
 
     def brief(self, start):

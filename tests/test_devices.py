@@ -64,6 +64,7 @@ def test_too_few_devices_is_an_early_error(gpus, visible, count, keys, message):
 
 def test_cores_are_divided(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 5, 8, 9})
+    monkeypatch.setattr("engine.machine._cgroup_values", lambda *_: [])
 
     def cores(dp):
         return [device.cores for (device,) in devices.assign_devices(Config(dp=dp, device="cpu"))]
@@ -81,7 +82,7 @@ def test_real_workers_are_bound_before_they_load(gpus, visible, tiny, tmp_path, 
     launch(config, report_environment)
     everything = sorted(os.sched_getaffinity(0))
     expected = [
-        f"{d.kind} {d.gpu} {len(d.cores)} {everything if visible else list(d.cores)}"
+        f"{d.kind} {d.gpu} {d.threads} {everything if visible else list(d.cores)}"
         for (d,) in devices.assign_devices(config)
     ]
     assert sorted((tmp_path / "seen").read_text().splitlines()) == sorted(expected)

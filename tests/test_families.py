@@ -138,10 +138,10 @@ def train_pieces(**options):
     return file.getvalue(), lines
 
 
-@pytest.fixture(scope="module")
-def chatglm(tmp_path_factory):
+def save_chatglm(parent):
     """A GLM model, and the same one under ChatGLM3's names."""
-    glm, folder = tmp_path_factory.mktemp("glm"), tmp_path_factory.mktemp("chatglm")
+    glm, folder = parent / "glm", parent / "chatglm"
+    folder.mkdir()
     save_model(glm, "glm", vocab_size=512, rope_theta=500_000.0, rms_norm_eps=1e-3)
     tensors = load_file(glm / "model.safetensors")
     for name in [name for name in tensors if ".q_proj" in name]:
@@ -175,6 +175,11 @@ def chatglm(tmp_path_factory):
     (folder / "tokenizer.model").write_bytes(train_pieces()[0])
     (folder / "configuration_chatglm.py").write_text("raise SystemExit('its code ran')")
     return glm, folder
+
+
+@pytest.fixture(scope="module")
+def chatglm(tmp_path_factory):
+    return save_chatglm(tmp_path_factory.mktemp("glms"))
 
 
 def test_chatglm_matches_the_equivalent_glm(chatglm, caplog):

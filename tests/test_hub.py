@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -36,6 +37,8 @@ class Hub(BaseHTTPRequestHandler):
         name, verb, revision, file = (
             re.fullmatch(pattern, path) or re.match("()" * 4, "")
         ).groups()
+        if name == "org/gated":
+            return self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         if name not in self.server.repos:
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         commit = self.server.main if revision in (None, "main") else revision
@@ -107,6 +110,7 @@ def test_a_hub_job_is_streamed_and_stays_on_its_commits(hub, tmp_path):
 
     assert "Set split to one of the splits of org/data: train, test" in run("split=null").stderr
     assert "data=org/absent is no file or folder here" in run("data=org/absent").stderr
+    assert "org/gated is gated. Ask for access" in run("model=org/gated").stderr
     done = run()
     assert done.returncode == 0, done.stderr
     rows = pipeline.load(tmp_path / "out")
@@ -117,3 +121,21 @@ def test_a_hub_job_is_streamed_and_stays_on_its_commits(hub, tmp_path):
     (tmp_path / "out/part-000030.parquet").unlink()
     assert run().returncode == 0
     assert pipeline.load(tmp_path / "out").equals(rows)
+
+
+def test_plan_fetches_no_weights_unless_it_stages_a_job_for_an_offline_node(hub, tmp_path):
+    def command(name, *arguments, **more):
+        endpoint = f"http://127.0.0.1:{hub.server_port}"
+        environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path)} | more
+        job = ["model=org/model", "data=org/data", "subset=main", "split=test", "limit=9"]
+        job += [f"output={tmp_path}/out", "sampling.max_tokens=2", "device=cpu", *arguments]
+        subprocess.run(
+            [sys.executable, "-m", f"pipeline.{name}", *job], env=environment, check=True
+        )
+
+    command("plan")
+    assert not list(tmp_path.rglob("*.safetensors"))
+    command("plan", "download=true")
+    hub.repos.clear()
+    command("run", HF_HUB_OFFLINE="1")
+    assert pipeline.load(tmp_path / "out").question.tolist() == [f"old test {i}" for i in range(9)]

@@ -7,6 +7,7 @@ import pytest
 
 from pipeline.config import Prompt
 from pipeline.errors import JobError, RowError
+from pipeline.model import load_tokenizer, token_ids
 from pipeline.prompts import PromptEncoder, plan_prompts, read_template
 from pipeline.sources.inference import settle, widen
 from tests.test_sources import read
@@ -170,3 +171,12 @@ def test_a_prompt_that_overflows_only_with_its_markup(truncate, limit):
     with pytest.raises(RowError) as caught:
         encode({"prompt": "0123456789"}, limit, truncate=truncate)
     assert (caught.value.code, caught.value.prompt_tokens) == ("prompt_too_long", 14)
+
+
+def test_truncation_and_padding_saved_with_a_tokenizer_are_ignored(tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.enable_truncation(4)
+    tokenizer.backend_tokenizer.enable_padding(length=4)
+    tokenizer.save_pretrained(tmp_path)
+    for text in ("x", "x" * 9):
+        assert len(token_ids(load_tokenizer(tmp_path, False), text, False)) == len(text)

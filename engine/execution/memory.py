@@ -4,10 +4,9 @@ import logging
 from array import array
 from typing import NamedTuple
 
-import psutil
-
 from engine.config import EngineConfig, Limits
 from engine.errors import EngineError
+from engine.machine import usable_memory
 from engine.models.sharding import largest_share, name_layouts
 from engine.models.spec import Spec
 from engine.request import MAX_LOGPROBS, Request, SamplingParams
@@ -58,17 +57,17 @@ def require_room_on_gpu(
 def require_room_on_host(config: EngineConfig, spec: Spec) -> None:
     """At 16 bits, which is the least: weights keep the precision that they are stored in."""
     weights = 2 * largest_share(spec, config.tp, config.pp) * config.replicas
-    if weights >= (total := psutil.virtual_memory().total):
+    if weights >= (total := usable_memory()):
         raise EngineError(
             f"The model does not fit: the weights of {config.replicas} processes take at least "
-            f"{gib(weights)}, and this host has {gib(total)}. Lower dp, or use more hosts."
+            f"{gib(weights)}, and this job has {gib(total)} here. Lower dp, or ask for more memory."
         )
 
 
 def host_cache_bytes(config: EngineConfig, weights: int) -> float:
     if config.tuning.kv_cache_gib:
         return config.tuning.kv_cache_gib * GIB
-    return psutil.virtual_memory().total * _fraction(config) / config.replicas - weights
+    return usable_memory() * _fraction(config) / config.replicas - weights
 
 
 def gpu_cache_bytes(config: EngineConfig, weights: int, peak: int, free: int, total: int) -> float:

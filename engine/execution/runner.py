@@ -118,7 +118,7 @@ class Runner:
             incoming = torch.zeros(shape, dtype=kernels.dtype, device=kernels.device)
         builder = Builder(checkpoint, weights, kernels, shard, length)
         self.decoder = decoder = Decoder(builder, self.ranks, incoming)
-        if config.pp == 1:  # a stage leaves the others' tensors unread
+        if config.pp == 1 and config.rank == 0:  # the others leave some tensors unread
             weights.warn_of_unread()
         self.limits = Limits(
             block_size=kernels.block_size,

@@ -1,6 +1,8 @@
 """What can be known of a model without its weights."""
 
+import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -84,8 +86,27 @@ class Checkpoint:
     def require_layout(self, tp: int, pp: int) -> None:
         sharding.require_layout(self.spec, tp, pp)
 
-    def resolve_dtype(self, dtype: str, device: str) -> str:
-        """What `auto` means on a torch device."""
+    def name_layouts(self, wanted: Callable[[int, int], bool]) -> str:
+        return sharding.name_layouts(self.spec, wanted)
+
+    def footprint(self, tp: int, pp: int, weight_size: int, cache_size: int) -> tuple[int, int]:
+        """The most bytes on any rank, of weights and of cache for one token."""
+        spec, first = self.spec, sharding.Shard(tp, pp, tp * pp - 1)
+        weights = max(
+            sharding.largest_share(spec, tp, pp), first.weights(spec) + self._tower_weights
+        )
+        entries = 2 * len(first.layers(spec)) * first.cut(spec.kv_heads).length * spec.head_dim
+        return weights * weight_size, entries * cache_size
+
+    @functools.cached_property
+    def _tower_weights(self) -> int:
+        processor = self.image_processor()
+        return processor.model.num_parameters() if processor else 0
+
+    def resolve_dtype(
+        self, dtype: str, device: str, capability: tuple[int, int] | None = None
+    ) -> str:
+        """What `auto` means on a torch device, or on a GPU elsewhere that has this capability."""
         import torch
 
         if dtype != "auto":
@@ -94,7 +115,7 @@ class Checkpoint:
             return "float32"
         if self.config.dtype == torch.float16:
             return "float16"
-        if torch.cuda.get_device_capability(device) >= (8, 0):
+        if (capability or torch.cuda.get_device_capability(device)) >= (8, 0):
             return "bfloat16"
         log.warning("This GPU lacks bfloat16, so float16 is used. Rows that overflow are errors.")
         return "float16"

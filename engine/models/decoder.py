@@ -36,8 +36,8 @@ class Decoder:
         # Rounded as in Transformers.
         self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=build.kernels.dtype).item()
         # As in Transformers, a stored head wins over the config's word that it is tied.
-        tied = spec.tied_head and not build.has("head")
-        if shard.first or (shard.last and tied):
+        tied = shard.last and spec.tied_head and not build.has_own_head(vocabulary)
+        if shard.first or tied:
             self.embedding = build.table("embedding", vocabulary)
         if shard.first and spec.learned_positions:
             self.positions = build.table("positions", Cut.whole(spec.learned_positions))

@@ -58,8 +58,14 @@ class Builder:
             for kind in set(map(checkpoint.rope_kind, shard.layers(spec)))
         }
 
-    def has(self, module: str) -> bool:
-        return self._weights.has(self._name(module, (), "weight"))
+    def has_own_head(self, rows: Cut) -> bool:
+        """Some checkpoints store a copy of the embedding as their head, which need not be kept."""
+        if not self._weights.has(self._name("head", (), "weight")):
+            return False
+        head, table = (
+            self._stacked((), {name: rows}, self._width) for name in ("head", "embedding")
+        )
+        return not torch.equal(head, table)
 
     def table(self, module: str, rows: Cut) -> Matrix:
         return self._matrix((), self._width, False, **{module: rows})

@@ -68,7 +68,11 @@ class Shard:
         heads = self.cut(spec.heads).length + self.cut(spec.kv_heads).length
         tables = 1 if spec.tied_head and self.pp == 1 else self.first + self.last
         divided = sum(map(spec.mlp_weights, layers)) + tables * spec.vocab_size * width
-        return len(layers) * 2 * heads * spec.head_dim * width + divided // self.tp
+        routers = sum(experts.count for i in layers if (experts := spec.experts_in(i)))
+        rows = (
+            len(layers) * 2 * heads * spec.head_dim + routers + self.first * spec.learned_positions
+        )
+        return rows * width + divided // self.tp
 
 
 def largest_share(spec: Spec, tp: int, pp: int) -> int:

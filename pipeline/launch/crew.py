@@ -27,7 +27,7 @@ class Crew:
         self._settings = settings
         self._inbox: Inbox = queue.SimpleQueue()
         self._deaths: Counter[int] = Counter()  # by rank, since it last saved any work
-        self._processes = sum(map(len, replicas))
+        self._processes = Counter(d.node and d.node.name for own in replicas for d in own)
         self.everyone = [Worker(rank, own, self._inbox) for rank, own in enumerate(replicas)]
         self.live = list(self.everyone)
 
@@ -70,15 +70,15 @@ class Crew:
         worker.death = cause
         self.live.remove(worker)
         self._deaths[worker.rank] += not excused
-        if self._deaths[worker.rank] <= self._settings.max_restarts:
+        if self._deaths[worker.rank] <= self._settings.max_restarts and not worker.stranded:
             log.warning("%s %s. It is restarted.", worker, cause)
             self.live.append(Worker(worker.rank, worker.devices, self._inbox))
             self.everyone.append(self.live[-1])
             self._brief(self.live[-1])
             return
-        spent = (
-            f"{worker} {cause}, and launcher.max_restarts={self._settings.max_restarts} is spent"
-        )
+        spent = f"{worker} {cause}"
+        if not worker.stranded:
+            spent += f", and launcher.max_restarts={self._settings.max_restarts} is spent"
         if not self.live:
             raise JobError(f"{spent}. Finished work is kept, and the same command resumes.")
         log.warning("%s. The others go on without it.", spent)
@@ -99,8 +99,7 @@ class Crew:
             dtype=model.dtype,
             max_model_len=model.max_model_len,
             tuning=config.engine,
-            replicas=self._processes if kind == "cpu" else 1,
-            adapter=model.adapter_folder,
+            replicas=max(self._processes.values()) if kind == "cpu" else 1,
             tp=config.tp,
             pp=config.pp,
         )

@@ -2,38 +2,51 @@
 
 import ctypes
 import itertools
+import logging
 import os
-from dataclasses import dataclass
+import socket
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from engine import allowed_cores, usable_cores
 from pipeline.config import Config
 from pipeline.errors import JobError
+
+log = logging.getLogger(__name__)
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
 class Device:
-    """One rank's. It sees all the GPUs of its replica, as NCCL needs, and picks by its rank."""
+    """One rank's. It sees its replica's GPUs on its node, as NCCL needs, and picks by its rank."""
 
     kind: Literal["cpu", "cuda"]
-    cores: tuple[int, ...]
+    threads: int
+    cores: tuple[int, ...] = ()  # to be pinned to, if any
     gpu: str = ""  # entries of CUDA_VISIBLE_DEVICES: indexes, UUIDs or MIG ids, never parsed
     local_name: str = "cpu"  # what torch calls it in the launcher's process
+    capability: tuple[int, int] | None = None  # of a GPU that the launcher cannot ask
+    node: Any = field(default=None, compare=False)  # a nodes.Node, unless it is on this one
 
-    def __str__(self) -> str:
-        return f"cuda:{self.gpu}" if self.kind == "cuda" else "cpu"
+    def name(self, rank: int) -> str:
+        entries = self.gpu.split(",")
+        return f"cuda:{entries[rank % len(entries)]}" if self.kind == "cuda" else "cpu"
 
     def environment(self) -> dict[str, str]:
-        threads = os.environ.get("OMP_NUM_THREADS", "")
-        most = int(threads) if threads.isdecimal() and int(threads) else len(self.cores)
+        wanted = os.environ.get("OMP_NUM_THREADS", "")
+        most = int(wanted) if wanted.isdecimal() and int(wanted) else self.threads
         return {
             VISIBLE: self.gpu,
-            "OMP_NUM_THREADS": str(min(most, len(self.cores))),
+            **dict.fromkeys(("OMP_NUM_THREADS", "RAYON_NUM_THREADS"), str(min(most, self.threads))),
             # Long enough to bridge two kernels. The default, 30 times this, is ruinous on a busy
             # machine: a thread spins on the core that its partner is waiting for.
             "GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", "10000"),
         }
+
+
+def host_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def count_gpus() -> int:
@@ -47,14 +60,22 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def assign_devices(config: Config) -> list[list[Device]]:
-    """For each replica, those of its ranks."""
+def capacity(config: Config) -> int:
+    """The ranks that this node has a GPU for, or else a core."""
+    gpus = [] if config.device == "cpu" else visible_gpus()
+    return len(config.gpu_ids or gpus) or usable_cores()
+
+
+def assign_devices(config: Config, ranks: int | None = None) -> list[list[Device]]:
+    """For each replica, those of its ranks, or of as many as are on this node."""
     if config.device == "cpu" and config.gpu_ids is not None:
         raise JobError("gpu_ids does not apply to device=cpu. Remove one of them.")
-    gpus, ranks = [] if config.device == "cpu" else _visible_gpus(), config.tp * config.pp
+    gpus, ranks = [] if config.device == "cpu" else visible_gpus(), ranks or config.tp * config.pp
     if not gpus and config.device != "cuda" and config.gpu_ids is None:
-        cores = _split(ranks * (1 if config.dp == "auto" else config.dp))
-        return [[Device("cpu", own) for own in replica] for replica in _batched(cores, ranks)]
+        shares = _split(ranks * (1 if config.dp == "auto" else config.dp))
+        # Where an allocation is only a count, its first cores would be every other job's too.
+        pinned = usable_cores() == len(allowed_cores())
+        return _batched([Device("cpu", len(own), own * pinned) for own in shares], ranks)
 
     seen = f"{len(gpus)} are visible ({VISIBLE} is {os.environ.get(VISIBLE, 'not set')!r})"
     positions = range(len(gpus)) if config.gpu_ids is None else config.gpu_ids
@@ -67,21 +88,22 @@ def assign_devices(config: Config) -> list[list[Device]]:
         raise JobError(
             f"{layout} needs {dp * ranks} GPUs, but {chosen}. Ask for fewer, or set device=cpu."
         )
-    if ranks > 1 and _is_mig(gpus):
+    if config.tp * config.pp > 1 and _is_mig(gpus):
         raise JobError("tp and pp need whole GPUs: NCCL does not run on MIG instances.")
+    if usable_cores() < 2 * dp * ranks:
+        log.warning(
+            "Warning: %d cores may not keep %d GPUs busy. On Slurm, add --cpus-per-gpu=4.",
+            *(usable_cores(), dp * ranks),
+        )
     replicas = []
     for replica in _batched(list(zip(positions, _split(dp * ranks), strict=False)), ranks):
         visible = ",".join(gpus[at] for at, _ in replica)
         name = "cuda:0" if _is_mig(gpus) else f"cuda:{replica[0][0]}"
-        replicas.append([Device("cuda", cores, visible, name) for _, cores in replica])
+        replicas.append([Device("cuda", len(cores), (), visible, name) for _, cores in replica])
     return replicas
 
 
-def _batched(items: list[Any], size: int) -> list[list[Any]]:
-    return [items[first : first + size] for first in range(0, len(items), size)]
-
-
-def _visible_gpus() -> list[str]:
+def visible_gpus() -> list[str]:
     named = os.environ.get(VISIBLE)
     if named is None:
         return [str(index) for index in range(count_gpus())]
@@ -91,8 +113,9 @@ def _visible_gpus() -> list[str]:
     # A process sees one MIG instance, however many are named.
     if (count := count_gpus()) < (1 if _is_mig(entries) else len(entries)):
         raise JobError(
-            f"{VISIBLE}={named} names {len(entries)} GPUs, but CUDA sees {count}. Check the driver "
-            "(nvidia-smi) and that torch is a CUDA build, or set device=cpu."
+            f"On {host_name()}, {VISIBLE}={named} names {len(entries)} GPUs, but CUDA sees "
+            f"{count}. Check the driver (nvidia-smi) and that torch is a CUDA build, or set "
+            "device=cpu."
         )
     return entries
 
@@ -102,8 +125,10 @@ def _is_mig(entries: list[str]) -> bool:
 
 
 def _split(workers: int) -> list[tuple[int, ...]]:
-    """The cores that this process may use, which under Slurm are the allocation's."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-    cores = sorted(allowed or range(os.cpu_count() or 1))
+    cores = allowed_cores()[: usable_cores()]
     edges = [len(cores) * worker // workers for worker in range(workers + 1)]
     return [tuple(cores[a : max(b, a + 1)]) for a, b in itertools.pairwise(edges)]
+
+
+def _batched(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -13,7 +12,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from queue import SimpleQueue
 
-from pipeline.launch.devices import Device
+from pipeline.launch.devices import Device, host_name
 from pipeline.worker.messages import Died, Order, Report
 
 Tell = Callable[[Report], None]
@@ -30,7 +29,7 @@ class Process:
         ours, theirs = Pipe()
         with theirs:
             self._process = self._spawn(theirs)
-        self.host, self.pid = socket.gethostname(), self._process.pid
+        self.host, self.pid = host_name(), self._process.pid
         # Threads, since a frozen worker would block the launcher in the middle of a message.
         self._reader = threading.Thread(target=self._read, args=[ours], daemon=True)
         self._reader.start()
@@ -47,7 +46,7 @@ class Process:
         self._reader.join(seconds)
 
     def _spawn(self, connection: Connection) -> subprocess.Popen[bytes]:
-        numbers = [connection.fileno(), *(self.device.cores if self.device.kind == "cpu" else ())]
+        numbers = [connection.fileno(), *self.device.cores]
         # A fresh interpreter gets its device before torch loads, and needs no main guard from the
         # caller. With -P and our own path it imports what we did, not a pipeline.py that is nearby.
         path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

@@ -1,13 +1,16 @@
 """What a launch shows while it runs."""
 
 import contextlib
+import io
 import logging
+import math
 import sys
 from collections.abc import Iterator
 
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from pipeline.commands import gib
 from pipeline.launch.crew import Crew
 from pipeline.launch.summary import Timeline
 from pipeline.launch.worker import Worker
@@ -17,6 +20,18 @@ from pipeline.worker.messages import Ready
 log = logging.getLogger(__name__)
 
 BAR = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} rows [{elapsed}, ETA {remaining}{postfix}]"
+PLAIN = BAR.replace("|{bar}|", ",")
+PLAIN_SECONDS = 30
+COLUMNS = "%-7s %-20s %8s  %-8s %10s %10s %11s  %s"
+
+
+class Lines(io.TextIOBase):
+    """For a log file, where a bar that redraws itself would be one endless line."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            log.info("%s", text.strip())
+        return len(text)
 
 
 class Progress:
@@ -31,8 +46,10 @@ class Progress:
         self._bar = tqdm(
             total=self._store.manifest.rows,
             initial=self._store.rows_done,
-            bar_format=BAR,
-            mininterval=0.5 if sys.stderr.isatty() else 30,
+            bar_format=BAR if sys.stderr.isatty() else PLAIN,
+            file=sys.stderr if sys.stderr.isatty() else Lines(),
+            mininterval=0.5 if sys.stderr.isatty() else PLAIN_SECONDS,
+            maxinterval=math.inf,
             miniters=0,
             smoothing=0,
         )
@@ -56,9 +73,18 @@ class Progress:
 
     def announce(self, worker: Worker, ready: Ready) -> None:
         numerics = ready.numerics
+        if COLUMNS not in self._said:
+            self._said.add(COLUMNS)
+            log.info(
+                COLUMNS, "Worker", "Host", "Pid", "Device", "Weights", "Cache", "Tokens", "Kernels"
+            )
+        where = worker.describe(ready.rank)
         log.info(
-            "%s: %s kernels (%s), %s, a cache of up to %s tokens.",
-            *(worker, numerics.kernels, numerics.device, numerics.dtype, f"{ready.cache_tokens:,}"),
+            COLUMNS,
+            f"{worker.rank}.{ready.rank}" if len(worker.devices) > 1 else worker.rank,
+            *(where["host"], where["pid"], where["device"]),
+            *(gib(ready.weight_bytes), gib(ready.cache_bytes), f"{ready.cache_tokens:,}"),
+            f"{numerics.kernels} ({numerics.device}), {numerics.dtype}",
         )
         if not numerics.reproducible:
             self.warn(

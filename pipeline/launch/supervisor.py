@@ -8,7 +8,7 @@ from time import monotonic
 from pipeline import signals
 from pipeline.config import Config
 from pipeline.errors import JobError, Stopped
-from pipeline.job import Input
+from pipeline.job import RATE_FROM_ROWS, Input, too_many_errors
 from pipeline.launch.crew import Crew
 from pipeline.launch.dealer import Dealer
 from pipeline.launch.progress import Progress
@@ -25,20 +25,12 @@ POLL_SECONDS = 1.0
 CLAIM_SECONDS = 60  # a takeover in error costs only compute
 SAVE_SECONDS = 6  # of the ten that a stop may take
 MOST_GUILTY = 3  # beyond that, the rows are hardly the cause
-RATE_FROM_ROWS = 100
 
 
 def check_error_rate(failed: Counter[str], admitted: int, limit: float, crew: Crew) -> None:
-    failed = failed - Counter(skipped=failed["skipped"])  # those were asked for
-    errors = failed.total()
-    if errors and (admitted >= RATE_FROM_ROWS or errors == admitted) and errors / admitted > limit:
-        codes = ", ".join(f"{count:,} {code}" for code, count in failed.most_common())
-        example = next(filter(None, (w.tally.first_error for w in crew.everyone)), None)
-        raise JobError(
-            f"{errors:,} of {admitted:,} rows failed ({codes}), above max_error_rate={limit}. "
-            + (f"The first was {example}. " if example else "")
-            + "Mend the rows, or raise max_error_rate and the same command goes on."
-        )
+    example = next(filter(None, (worker.tally.first_error for worker in crew.everyone)), None)
+    if problem := too_many_errors(failed, admitted, limit, example):
+        raise JobError(problem)
 
 
 class Supervisor:
@@ -89,8 +81,9 @@ class Supervisor:
     def _handle(self, worker: Worker, report: m.Report) -> None:
         match report:
             case m.Ready():
-                worker.ready = report
-                self._timeline.mark("loaded")
+                if report.rank == 0:
+                    worker.ready = report
+                    self._timeline.mark("loaded")
                 self._progress.announce(worker, report)
             case m.Hungry(rows):
                 worker.wants = rows
@@ -113,7 +106,8 @@ class Supervisor:
                 raise JobError(f"{worker} failed. {reason}")
             case m.Died(cause, rank):
                 cause = worker.blame(rank, cause)
-                self._dealer.suspects.accuse(worker, cause)
+                if not worker.stranded:  # no row takes a node down
+                    self._dealer.suspects.accuse(worker, cause)
                 self._bury(worker, cause, excused=bool(worker.trying and worker.units))
 
     def _feed(self, worker: Worker) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import secrets
 import tempfile
 from queue import SimpleQueue
 from typing import Any
@@ -37,10 +38,14 @@ class Worker:
     def __str__(self) -> str:
         return "Worker {rank} ({device} on {host}, pid {pid})".format_map(self.describe())
 
-    def describe(self) -> dict[str, Any]:
-        first = self._processes[0]
-        device = str(self.devices[0])
-        return {"rank": self.rank, "host": first.host, "pid": first.pid, "device": device}
+    def describe(self, rank: int = 0) -> dict[str, Any]:
+        process, device = self._processes[rank], self.devices[rank].name(rank)
+        return {"rank": self.rank, "host": process.host, "pid": process.pid, "device": device}
+
+    @property
+    def stranded(self) -> bool:
+        """Whether one of its nodes is gone, so that it cannot be restarted."""
+        return any(device.node and device.node.lost for device in self.devices)
 
     def blame(self, rank: int, cause: str) -> str:
         if len(self.devices) == 1:
@@ -68,11 +73,21 @@ class Worker:
 
     def _start(self) -> None:
         self._processes = [
-            Process(device, functools.partial(self._hear, rank))
+            (device.node.spawn if device.node else Process)(
+                device, functools.partial(self._hear, rank)
+            )
             for rank, device in enumerate(self.devices)
         ]
 
     def _meeting_place(self) -> str:
+        if len(nodes := {device.node for device in self.devices}) > 1:
+            from torch.distributed import TCPStore
+
+            address = next(filter(None, nodes)).launcher_address
+            self._store = TCPStore(address, 0, is_master=True, wait_for_workers=False)
+            return f"tcp://{address}:{self._store.port}"
+        if nodes != {None}:
+            return f"file:///tmp/arriero-ranks-{secrets.token_hex(16)}"
         folder = tempfile.TemporaryDirectory(prefix="arriero-", ignore_cleanup_errors=True)
         return f"file://{self._held.enter_context(folder)}/ranks"
 

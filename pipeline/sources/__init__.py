@@ -34,9 +34,9 @@ def open_source(config: Config, commit: str | None = None) -> Source:
         return SavedDataset(path, config.split)
     hub_like = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", data) and suffix_of(path) not in SUFFIXES
     if hub_like and not path.exists():
-        from pipeline.sources.hub import HubDataset
+        from pipeline.sources.hub import open_hub_dataset
 
-        return HubDataset(data, config.subset, config.split, commit or config.data_revision)
+        return open_hub_dataset(data, config.subset, config.split, commit or config.data_revision)
 
     files = _find_files(path)
     _refuse(config, "files", "split", "subset", "data_revision")

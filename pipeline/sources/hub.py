@@ -1,15 +1,20 @@
 """Datasets of the `datasets` library: saved in a folder, or streamed from the Hub."""
 
+import hashlib
+import json
+import tempfile
+from collections import deque
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
-from huggingface_hub import HfApi
+import pyarrow.parquet as pq
+from huggingface_hub import HfApi, constants
 
 from pipeline.errors import JobError
-from pipeline.sources.tables import BATCH_ROWS, TableSource
+from pipeline.sources.tables import BATCH_ROWS, ParquetSource, TableSource
 
 
 class SavedDataset(TableSource):
@@ -38,13 +43,16 @@ class HubDataset(TableSource):
     ) -> None:
         super().__init__()
         self._name = name
+        self._staged = _staging_folder(name, subset, split)
+        self._revision = revision
         try:
             self.commit = HfApi().dataset_info(name, revision=revision).sha
             splits = datasets.load_dataset(name, subset, revision=self.commit, streaming=True)
         except Exception as error:  # three libraries lie below, each with types of its own
             raise JobError(
                 f"data={name} is no file or folder here, and opening it on the Hub failed. Check "
-                f"data, subset and data_revision. The Hub said: {error}"
+                f"data, subset and data_revision; a node with no network needs `pipeline.plan "
+                f"download=true` first. The Hub said: {error}"
             ) from None
         self._dataset = _choose_split(splits, split, name).with_format("arrow")
 
@@ -56,6 +64,50 @@ class HubDataset(TableSource):
                 first += len(table)
         except Exception as error:
             raise JobError(f"Streaming {self._name} failed after row {first}: {error}") from None
+
+    def stage(self) -> None:
+        target = self._staged / f"{self.commit}.parquet"
+        self._staged.mkdir(parents=True, exist_ok=True)
+        if not target.exists():
+            deque(self.scan(None, ()), maxlen=0)
+            schema = self.scanned_columns().schema
+            with tempfile.TemporaryDirectory(dir=self._staged) as folder:
+                with pq.ParquetWriter(draft := Path(folder, "draft"), schema) as writer:
+                    for _, table in self.batches(0):
+                        pieces = [schema.empty_table(), table]
+                        writer.write_table(pa.concat_tables(pieces, promote_options="default"))
+                draft.replace(target)
+        (self._staged / _digest(self._revision)).write_text(str(self.commit))
+
+
+def open_hub_dataset(
+    name: str, subset: str | None, split: str | None, revision: str | None
+) -> TableSource:
+    """From its staged copy if that is of this very commit, or if the Hub cannot be reached."""
+    folder = _staging_folder(name, subset, split)
+
+    def staged(commit: str | None) -> TableSource | None:
+        if not (path := folder / f"{commit}.parquet").is_file():
+            return None
+        source = ParquetSource([path])
+        source.commit = commit
+        return source
+
+    try:
+        return staged(revision) or HubDataset(name, subset, split, revision)
+    except JobError:
+        pointer = folder / _digest(revision)
+        if source := staged(pointer.read_text() if pointer.exists() else None):
+            return source
+        raise
+
+
+def _staging_folder(*names: str | None) -> Path:
+    return Path(constants.HF_ASSETS_CACHE, "arriero", _digest(*names))
+
+
+def _digest(*names: str | None) -> str:
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
 
 
 def _choose_split(splits: Mapping[str, Any], split: str | None, name: str) -> Any:

@@ -53,6 +53,9 @@ class Source(ABC):
         """Of the file that holds a row that has been read."""
         return next(folder for first, folder in reversed(self._folders.items()) if first <= row)
 
+    def stage(self) -> None:  # noqa: B027
+        """Keeps a copy of what is on the Hub, for nodes that cannot reach it."""
+
     @abstractmethod
     def scan(self, limit: int | None, wanted: Sequence[str]) -> Iterator[tuple[int, Row]]:
         """Each row's size in bytes, with at least its `wanted` values."""

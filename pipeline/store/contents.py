@@ -9,7 +9,7 @@ from pipeline.errors import JobError
 from pipeline.store.disk import Disk
 from pipeline.store.manifest import MANIFEST, Manifest, find_manifest
 from pipeline.store.parts import DamagedPart, Footer, part_name, read_footer
-from pipeline.store.spills import Spills
+from pipeline.store.spills import Spill, Spills
 
 SUCCESS = "_SUCCESS"
 
@@ -56,6 +56,11 @@ class Contents:
     def paths(self) -> list[Path]:
         """Of the sound parts. Each is contiguous and sorted, so this is the input's order."""
         return [self.disk.root / part_name(unit) for unit in sorted(self.parts)]
+
+    def saved_tokens(self) -> int:
+        """In spills."""
+        units = self.spills.units() - self.parts.keys()
+        return sum(Spill.merge(self.spills.read(unit)).tokens for unit in units)
 
     def shortfall(self) -> str | None:
         """A warning for whoever reads a run that is not finished."""

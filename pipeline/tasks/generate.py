@@ -76,6 +76,7 @@ class Generate:
         tokenizer: Any,
         read: Callable[[Path], bytes | str] = read_image_file,
     ) -> None:
+        self.sees_images = model.sees_images
         self._read = read
         self._config = config
         self._model = model

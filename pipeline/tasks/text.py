@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 class Detokenizer:
     def __init__(self, tokenizer: Any) -> None:
         self._decode = functools.partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        if tokenizer.is_fast:  # the same, without a walk over the list in Python
+            core = tokenizer.backend_tokenizer
+            self._decode = functools.partial(core.decode, skip_special_tokens=False)
         # SentencePiece drops the space that starts a text, so a completion is decoded behind a
         # letter. Behind its own prompt, it could gain a character that the prompt began.
         self._anchor = tokenizer.encode("a", add_special_tokens=False)

@@ -68,6 +68,15 @@ class Pulse:
 class Ready:
     numerics: Numerics
     cache_tokens: int
+    cache_bytes: int = 0
+    weight_bytes: int = 0
+    rank: int = 0
+
+    @classmethod
+    def of(cls, engine: Any, rank: int = 0) -> "Ready":
+        limits, blocks = engine.limits, engine.limits.num_blocks
+        sizes = blocks * limits.block_size, blocks * limits.block_bytes, limits.weight_bytes
+        return cls(engine.numerics, *sizes, rank)
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,14 @@ tokenizer or for Parquet.
 
 import gc
 import logging
+import os
 import resource
 import sys
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from queue import Queue, SimpleQueue
@@ -28,6 +31,7 @@ from pipeline.worker.ordering import by_prefix
 # Samples ordered together. The first window is small, so that the engine starts soon.
 FIRST_WINDOW, WINDOW = 512, 8192
 IMAGE_ROWS = 32  # prepared at a time, and waiting in the engine: one's crops can take 16 MB
+MOST_THREADS = 4
 REPORT_SECONDS = 0.5
 
 
@@ -40,10 +44,12 @@ def serve(connection: Connection) -> None:
 
 def _serve(link: Link) -> None:
     start: Start = link.receive()
-    if start.engine.rank == 0:
-        Replica(link, start).run()
+    model = start.job.model.on_this_node(start.job.config)
+    engine = replace(start.engine, model=model.folder, adapter=model.adapter_folder)
+    if engine.rank == 0:
+        Replica(link, replace(start, job=replace(start.job, model=model), engine=engine)).run()
     else:
-        Engine.follow(start.engine)
+        Engine.follow(engine, lambda rank: link.send(Ready.of(rank, engine.rank)))
 
 
 class Replica:
@@ -59,6 +65,10 @@ class Replica:
         self._task = Generate(job.config, model, job.prompts, tokenizer, self._read)
         self._ledger = Ledger(start, self._task, self._engine.numerics)
         self._answers: SimpleQueue[Any] = SimpleQueue()  # to what the feeding thread asks
+        self._reading = threading.Lock()
+        # Tokenisers and image decoders release the GIL.
+        self._threads = min(MOST_THREADS, int(os.environ.get("OMP_NUM_THREADS", 1)))
+        self._pool = ThreadPoolExecutor(self._threads)
         self._requests: deque[Request] = deque()
         self._aborts: deque[SampleId] = deque()
         self._changed = threading.Condition()  # of the length of `_requests`
@@ -69,8 +79,7 @@ class Replica:
         gc.freeze()  # or every full collection would walk all that the imports made
         # A thread that wants the GIL back waits this long: by default, as long as a GPU's step.
         sys.setswitchinterval(0.0005)
-        limits = self._engine.limits
-        self._link.send(Ready(self._engine.numerics, limits.num_blocks * limits.block_size))
+        self._link.send(Ready.of(self._engine))
         for work in (self._listen, self._feed, self._collect):
             self._link.start(work)
         try:
@@ -122,10 +131,9 @@ class Replica:
             self._prepare(places[first : first + self._most_rows])
 
     def _prepare(self, places: list[tuple[OpenUnit, int]]) -> None:
-        rows, earlier = [], {}
-        for unit, index in places:
-            rows.append(OpenRow(unit, index, self._task))
-            self._link.progress += 1
+        size, earlier = -(-len(places) // self._threads), {}
+        shares = (places[first : first + size] for first in range(0, len(places), size))
+        rows = [row for share in self._pool.map(self._open, shares) for row in share]
         if self._config.reuse:
             samples = (sample for row in rows for sample in row.unfinished.values())
             self._link.send(Lookup([sample.trace.request_hash for sample in samples]))
@@ -137,9 +145,17 @@ class Replica:
             self._requests += ordered
             self._changed.notify_all()
 
+    def _open(self, places: list[tuple[OpenUnit, int]]) -> list[OpenRow]:
+        rows = []
+        for unit, index in places:
+            rows.append(OpenRow(unit, index, self._task))
+            self._link.progress += 1
+        return rows
+
     def _read(self, path: Path) -> bytes | str:
-        self._link.send(Read(path))
-        return self._answers.get().data
+        with self._reading:
+            self._link.send(Read(path))
+            return self._answers.get().data
 
     def _step(self) -> None:
         engine = self._engine

@@ -1,0 +1,66 @@
+"""What this process may use of its host. Under Slurm or in a container, that is not all of it."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def allowed_cores() -> list[int]:
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    return sorted(allowed or range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """Fewer than are allowed, where an allocation is a share and no set of cores."""
+    quotas = [text.split() for text in _cgroup_values("cpu", "cpu.max")]
+    old = (_cgroup_values("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+    quotas += map(list, zip(*old, strict=False))
+    limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdecimal()]
+    slurm = _number("SLURM_CPUS_PER_TASK") or _number("SLURM_CPUS_ON_NODE")
+    return min(filter(None, [len(allowed_cores()), slurm, *limits]))
+
+
+def usable_memory() -> int:
+    """In bytes."""
+    names = ("memory.max", "memory.limit_in_bytes")
+    limits = [int(v) for name in names for v in _cgroup_values("memory", name) if v.isdecimal()]
+    slurm = (
+        _number("SLURM_MEM_PER_NODE")
+        or _number("SLURM_MEM_PER_CPU") * _number("SLURM_CPUS_ON_NODE")
+        or _number("SLURM_MEM_PER_GPU") * _number("SLURM_GPUS_ON_NODE")
+    )
+    return min(filter(None, [psutil.virtual_memory().total, slurm << 20, *limits]))
+
+
+def describe_kernels(device: str) -> str:
+    """Those that `auto` picks on a device, or why the tuned ones cannot run."""
+    from engine.errors import EngineError
+    from engine.kernels import select_kernels  # imports torch
+
+    try:
+        numerics = select_kernels(
+            "cpu" if device == "cpu" else "triton", device, "float32"
+        ).numerics
+    except EngineError as error:
+        return f"reference, since {error}"
+    return f"{numerics.kernels} {numerics.kernels_version} on {numerics.device}"
+
+
+def _number(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else 0
+
+
+def _cgroup_values(controller: str, name: str) -> list[str]:
+    """Of this process's group and of those above it, whose limits bind it too."""
+    files = []
+    for line in MEMBERSHIP.read_text().splitlines() if MEMBERSHIP.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            groups = [Path(group), *Path(group).parents]
+            files += [CGROUPS / controllers / g.relative_to("/") / name for g in groups]
+    return [file.read_text().strip() for file in files if os.access(file, os.R_OK)]

@@ -1,0 +1,121 @@
+"""Describes this machine, for a bug report. It prints no token or secret."""
+
+import argparse
+import contextlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from engine import allowed_cores, describe_kernels, usable_cores, usable_memory
+from pipeline.commands import exit_status, gib
+
+PACKAGES = (
+    "arriero",
+    "torch",
+    "triton",
+    "transformers",
+    "tokenizers",
+    "pyarrow",
+    "datasets",
+    "ray",
+)
+# Only variables that are known to hold no secret.
+VARIABLES = re.compile(
+    r"CUDA_(VISIBLE_DEVICES|DEVICE_ORDER)|OMP_NUM_THREADS|HF_(HOME|HUB_CACHE|HUB_OFFLINE)"
+    r"|(NCCL|GLOO)_(SOCKET_IFNAME|P2P_DISABLE|P2P_LEVEL|IB_DISABLE|IB_HCA|ALGO|PROTO|DEBUG)"
+    r"|SLURMD_NODENAME|SLURM_(JOB_(ID|NUM_NODES|PARTITION)|(CPUS|GPUS|MEM)_(ON|PER)_[A-Z]+)"
+)
+SHARED_KINDS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "cifs")
+
+
+def findings(output: Path) -> Iterator[tuple[str, str]]:
+    from huggingface_hub import constants, get_token
+
+    yield "System", f"{platform.platform()}, Python {platform.python_version()}"
+    yield "Packages", ", ".join(map(_version, PACKAGES))
+    cores = f"{usable_cores()} usable, {len(allowed_cores())} allowed, {os.cpu_count()} on the host"
+    yield "Cores", cores
+    yield "Memory", f"{gib(usable_memory())} usable of {gib(psutil.virtual_memory().total)}"
+    yield "CPU kernels", describe_kernels("cpu")
+    yield from _gpus()
+    yield "Output", _disk(output, try_link=True)
+    yield "Hub cache", _disk(Path(constants.HF_HUB_CACHE))
+    yield "Shared memory", _disk(Path("/dev/shm"))
+    yield "Hub token", "set" if get_token() else "not set"
+    yield from sorted(item for item in os.environ.items() if VARIABLES.fullmatch(item[0]))
+
+
+def _version(package: str) -> str:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return f"{package} {metadata.version(package)}"
+    return f"no {package}"
+
+
+def _gpus() -> Iterator[tuple[str, str]]:
+    import torch
+
+    yield "Driver", _driver()
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "a torch built without CUDA"
+    yield "GPUs", f"{count} seen by {build}"
+    for index in range(count):
+        gpu = torch.cuda.get_device_properties(index)
+        others = (other for other in range(count) if other != index)
+        peers = [other for other in others if torch.cuda.can_device_access_peer(index, other)]
+        what = f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gib(gpu.total_memory)}"
+        yield f"GPU {index}", f"{what}, peer-to-peer with {peers or 'none'}"
+    if count:
+        yield "GPU kernels", describe_kernels("cuda")
+
+
+def _driver() -> str:
+    query = ["nvidia-smi", "--query-gpu=driver_version,name,memory.used", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, timeout=20)
+    except FileNotFoundError:
+        return "no nvidia-smi"
+    except subprocess.TimeoutExpired:
+        return "nvidia-smi hangs"
+    return "; ".join((done.stdout or done.stderr).strip().splitlines())
+
+
+def _disk(path: Path, try_link: bool = False) -> str:
+    folder = next(p for p in (path.resolve(), *path.resolve().parents) if p.is_dir())
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    kind = max(reversed(mounts), key=lambda m: len(m.mountpoint)).fstype if mounts else "unknown"
+    reach = "shared" if any(word in kind for word in SHARED_KINDS) else "probably this node's own"
+    text = f"{path} on {kind} ({reach}), {gib(shutil.disk_usage(folder).free)} free"
+    if not try_link:
+        return text
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as trial:
+            Path(trial, "a").touch()
+            os.link(Path(trial, "a"), Path(trial, "b"))
+    except OSError as error:
+        return f"{text}; cannot hold a run, which needs hard links: {error.strerror}"
+    return f"{text}; hard links work"
+
+
+def main(argv: list[str] | None = None, prog: str = "python -m pipeline.doctor") -> int:
+    parser = argparse.ArgumentParser(prog, description=__doc__)
+    parser.add_argument("output", metavar="DIR", nargs="?", default="outputs", help="to be checked")
+    output = Path(parser.parse_args(argv).output).expanduser().absolute()
+
+    def show() -> None:
+        for name, finding in findings(output):
+            print(f"{name + ':':<15} {finding}", flush=True)
+
+    return exit_status(show)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

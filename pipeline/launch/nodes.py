@@ -1,0 +1,124 @@
+"""Processes on another node. An agent there runs them, and passes messages each way."""
+
+import dataclasses
+import itertools
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, Literal
+
+from pipeline.launch.devices import Device
+from pipeline.launch.process import Process, Tell
+from pipeline.worker.messages import Died, Order, Report
+
+Command = tuple[Literal["spawn", "send", "kill"], int, Any]  # with the number of a process
+News = list[tuple[int, Report | int]]  # a process's first is its pid
+
+SILENT_SECONDS = 20  # fewer than a worker gets, so that the node is blamed first
+
+
+class Agent:
+    def __init__(self) -> None:
+        self._processes: dict[int, Process] = {}
+        self._news: queue.SimpleQueue[tuple[int, Report | int]] = queue.SimpleQueue()
+
+    def obey(self, command: Command) -> None:
+        verb, number, what = command
+        if verb == "spawn":
+            self._processes[number] = Process(what, lambda report: self._news.put((number, report)))
+            self._news.put((number, self._processes[number].pid))
+        elif verb == "send":
+            self._processes[number].send(what)
+        else:
+            self._processes[number].kill()
+
+    def news(self) -> News:
+        """Returns within a second. Even with nothing in it, it shows that the node lives."""
+        try:
+            return [
+                self._news.get(timeout=1),
+                *(self._news.get() for _ in range(self._news.qsize())),
+            ]
+        except queue.Empty:
+            return []
+
+
+class Node:
+    """The launcher's end. Both functions raise OSError or EOFError once the agent is gone, and
+    `listen` returns None if it has heard nothing for a second."""
+
+    def __init__(
+        self,
+        name: str,
+        launcher_address: str,
+        command: Callable[[Command], None],
+        listen: Callable[[], News | None],
+    ) -> None:
+        self.name = name
+        self.launcher_address = launcher_address  # as this node reaches it
+        self.lost = False
+        self.commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._processes: dict[int, RemoteProcess] = {}
+        self._numbers = itertools.count()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._read, args=[listen], daemon=True).start()
+        threading.Thread(target=self._write, args=[command], daemon=True).start()
+
+    def spawn(self, device: Device, tell: Tell) -> "RemoteProcess":
+        number = next(self._numbers)
+        process = self._processes[number] = RemoteProcess(self, number, tell)
+        self.commands.put(("spawn", number, dataclasses.replace(device, node=None)))
+        if self.lost:
+            self._lose()
+        return process
+
+    def _read(self, listen: Callable[[], News | None]) -> None:
+        silent = 0  # counted, not timed: a suspended job is no lost node
+        try:
+            while silent < SILENT_SECONDS:
+                news = listen()
+                silent = silent + 1 if news is None else 0
+                for number, report in news or ():
+                    self._processes[number].hear(report)
+        except (OSError, EOFError):
+            pass
+        self._lose()
+
+    def _write(self, command: Callable[[Command], None]) -> None:
+        try:
+            while True:
+                command(self.commands.get())
+        except (OSError, EOFError):
+            self._lose()
+
+    def _lose(self) -> None:
+        with self._lock:
+            self.lost = True
+            for process in list(self._processes.values()):
+                process.hear(Died(f"went down with its node {self.name}"))
+
+
+class RemoteProcess:
+    def __init__(self, node: Node, number: int, tell: Tell) -> None:
+        self.host, self.pid = node.name, 0
+        self._node = node
+        self._number = number
+        self._tell = tell
+        self._ended = threading.Event()
+
+    def send(self, order: Order) -> None:
+        self._node.commands.put(("send", self._number, order))
+
+    def kill(self) -> None:
+        self._node.commands.put(("kill", self._number, None))
+
+    def join(self, seconds: float) -> None:
+        self._ended.wait(seconds)
+
+    def hear(self, report: Report | int) -> None:
+        if isinstance(report, int):
+            self.pid = report
+        elif not self._ended.is_set():
+            self._tell(report)
+            if isinstance(report, Died):
+                self._ended.set()

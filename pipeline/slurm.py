@@ -1,0 +1,166 @@
+"""The body of jobs/*.sbatch: runs a launch on each node, and queues the job again if time ran out.
+
+`python -m pipeline.slurm SCRIPT KEY=VALUE…`
+"""
+
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from pipeline.commands import STOPPED, exit_status
+from pipeline.errors import JobError, Stopped
+from pipeline.run import parse_arguments
+
+log = logging.getLogger("pipeline.slurm")
+
+MOST_IDLE_RUNS = 3
+CHAIN = "ARRIERO_FIRST_JOB"  # lets a job that is submitted anew know its forerunners
+# Where a job's own request can be read back: in the environment, or from scontrol.
+REQUEST = {
+    "SLURM_JOB_NAME": "--job-name",
+    "SLURM_JOB_NUM_NODES": "--nodes",
+    "SLURM_JOB_PARTITION": "--partition",
+    "SLURM_JOB_ACCOUNT": "--account",
+    "SLURM_JOB_QOS": "--qos",
+    "SLURM_JOB_RESERVATION": "--reservation",
+    "SLURM_CPUS_PER_TASK": "--cpus-per-task",
+    "SLURM_CPUS_PER_GPU": "--cpus-per-gpu",
+    "SLURM_MEM_PER_NODE": "--mem",
+    "SLURM_MEM_PER_CPU": "--mem-per-cpu",
+    "SLURM_MEM_PER_GPU": "--mem-per-gpu",
+    "SLURM_GPUS": "--gpus",
+    "SLURM_ARRAY_TASK_ID": "--array",
+    "TimeLimit": "--time",
+    "TresPerNode": "--gres",
+    "Features": "--constraint",
+    "ExcNodeList": "--exclude",
+    "StdOut": "--output",
+}
+
+
+class Progress(NamedTuple):
+    complete: bool
+    rows: int
+    tokens: int
+
+
+class Tasks:
+    """One launch on each node. They hear of each signal that reaches this process."""
+
+    def __init__(self) -> None:
+        self.received: set[int] = set()
+        self._srun: subprocess.Popen[bytes] | None = None
+        for number in (signal.SIGUSR1, signal.SIGTERM):
+            signal.signal(number, self._pass_on)
+
+    def run(self, arguments: list[str]) -> int:
+        if self.received:
+            return STOPPED
+        nodes = os.environ["SLURM_JOB_NUM_NODES"]
+        # No task is ended for another's sake: each one saves, or takes over, by itself.
+        srun = ["srun", f"--ntasks={nodes}", "--ntasks-per-node=1", "--kill-on-bad-exit=0"]
+        srun += ["--wait=0", "--cpu-bind=none", "--export=ALL", *["--label"] * (nodes != "1")]
+        self._srun = subprocess.Popen([*srun, sys.executable, "-Pm", "pipeline.run", *arguments])
+        status = self._srun.wait()
+        return status if status >= 0 else 128 - status
+
+    def _pass_on(self, number: int, _: object) -> None:
+        self.received.add(number)
+        if self._srun:
+            self._srun.send_signal(signal.SIGUSR1)  # it forwards this; TERM would kill its tasks
+
+
+def run_batch(script: str, arguments: list[str]) -> None:
+    if "SLURM_JOB_ID" not in os.environ:
+        raise JobError("Submit this with sbatch.")
+    tasks = Tasks()
+    from pipeline import overrides  # slow, so not before a signal is safe
+
+    args = parse_arguments(arguments)
+    output = overrides.parse(args.overrides, args.config_dir).output_folder()
+    before = _progress(output)
+    status, received = tasks.run(arguments), tasks.received
+    after = _progress(output) if status else before
+    # A node can die, and the others still finish the run.
+    if status == 0 or after.complete > before.complete:
+        return
+    job = _describe_job()
+    if not (reason := reason_to_go_on(status, received, job)):
+        if status == STOPPED or signal.SIGTERM in received:
+            raise Stopped("Slurm")
+        raise JobError(f"The launch failed with status {status}; the lines above say why.")
+    if _count_idle_runs(output, after == before) >= MOST_IDLE_RUNS:
+        raise JobError(
+            f"{MOST_IDLE_RUNS} runs in a row saved nothing, so the job is not queued again. "
+            "Raise --time, or see the lines above."
+        )
+    _queue_again(job, script, arguments)
+    raise Stopped(reason)
+
+
+def reason_to_go_on(status: int, received: set[int], job: dict[str, str]) -> str | None:
+    """None after a cancel or a failure, or if Slurm has already requeued the job."""
+    if status in (1, 2) or job.get("Restarts") != os.environ.get("SLURM_RESTART_COUNT", "0"):
+        return None
+    if job.get("PreemptTime", "None") != "None":
+        return "preemption"
+    running = job.get("JobState") == "RUNNING"
+    if job.get("Reason") == "TimeLimit" or (running and signal.SIGUSR1 in received):
+        return "the time limit"
+    return "the loss of a node" if running and status > 128 and not received else None
+
+
+def _progress(output: Path) -> Progress:
+    from pipeline.store.contents import Contents, NoRun
+
+    try:
+        run = Contents.at(output)
+    except NoRun:
+        return Progress(False, 0, 0)
+    return Progress(run.succeeded, run.rows_done, run.saved_tokens())
+
+
+def _count_idle_runs(output: Path, idle: bool) -> int:
+    path = output / "_run" / f"idle-{os.environ.setdefault(CHAIN, _job_id())}"
+    count = int(path.read_text() if path.exists() else 0) + 1 if idle else 0
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(str(count))
+    return count
+
+
+def _job_id() -> str:
+    """An array's last task has the array's own number, by which all tasks would be requeued."""
+    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{task}"
+    return os.environ["SLURM_JOB_ID"]
+
+
+def _describe_job() -> dict[str, str]:
+    text = subprocess.run(["scontrol", "show", "job", _job_id()], capture_output=True, text=True)
+    fields = dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", text.stdout)))
+    return fields | dict(re.findall(r"^\s*(StdOut)=(.*)$", text.stdout, re.MULTILINE))
+
+
+def _queue_again(job: dict[str, str], script: str, arguments: list[str]) -> None:
+    log.info("Job %s is incomplete, and is queued again.", _job_id())
+    if job["Requeue"] != "0" and subprocess.run(["scontrol", "requeue", _job_id()]).returncode == 0:
+        return
+    known = {**job, **os.environ, "TresPerNode": re.sub("gres[:/]", "", job.get("TresPerNode", ""))}
+    request = {option: known.get(name, "") for name, option in REQUEST.items()}
+    options = [f"{k}={v}" for k, v in request.items() if v not in ("", "(null)", "N/A")]
+    options += ["--no-requeue"] * (job["Requeue"] == "0")
+    inherited = re.compile(r"SLURM_(?!CONF)|SLURMD_|CUDA_VISIBLE_DEVICES")
+    environment = {name: value for name, value in os.environ.items() if not inherited.match(name)}
+    if subprocess.run(["sbatch", *options, script, *arguments], env=environment).returncode:
+        raise JobError(
+            "The job can be neither requeued nor resubmitted. Submit it again to resume."
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(lambda: run_batch(sys.argv[1], sys.argv[2:])))

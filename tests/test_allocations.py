@@ -1,0 +1,121 @@
+"""What is decided on Slurm and Ray, with neither running. tests/clusters has the real ones."""
+
+import signal
+
+import pytest
+
+from engine import machine
+from pipeline import slurm
+from pipeline.config import Config
+from pipeline.errors import JobError, Stopped
+from pipeline.launch import devices
+from pipeline.launch.placement import Offer, place
+from pipeline.launch.team import Team
+
+USR1, TERM = signal.SIGUSR1, signal.SIGTERM
+RUNNING = {"JobState": "RUNNING", "Restarts": "0", "PreemptTime": "None"}
+
+
+@pytest.mark.parametrize(
+    ("status", "received", "job", "reason"),
+    [
+        (75, {USR1}, {}, "the time limit"),
+        (75, {TERM}, {"JobState": "COMPLETING", "Reason": "TimeLimit"}, "the time limit"),
+        (75, set(), {"PreemptTime": "2030-01-01T00:00:00"}, "preemption"),
+        (137, set(), {}, "the loss of a node"),
+        (75, {TERM}, {"PreemptTime": "2030-01-01T00:00:00", "Restarts": "1"}, None),
+        (75, {TERM}, {"JobState": "COMPLETING"}, None),
+        (75, {USR1, TERM}, {"JobState": "COMPLETING"}, None),
+        (137, {TERM}, {}, None),
+        (75, set(), {}, None),
+        (1, {USR1}, {}, None),
+    ],
+)
+def test_when_a_job_queues_itself_again(status, received, job, reason):
+    assert slurm.reason_to_go_on(status, received, RUNNING | job) == reason
+
+
+def test_it_gives_up_after_runs_that_save_nothing(monkeypatch, tmp_path):
+    class Warned:
+        received = {USR1}
+
+        def run(self, _):
+            return 75
+
+    queued = []
+    monkeypatch.setattr("os.environ", {"SLURM_JOB_ID": "5"})
+    monkeypatch.setattr(slurm, "Tasks", Warned)
+    monkeypatch.setattr(slurm, "_describe_job", lambda: RUNNING)
+    monkeypatch.setattr(slurm, "_queue_again", lambda *_: queued.append(1))
+    for outcome in (Stopped, Stopped, JobError):
+        with pytest.raises(outcome):
+            slurm.run_batch("script", ["model=m", f"output={tmp_path}"])
+    assert len(queued) == 2
+
+
+@pytest.mark.parametrize(
+    ("files", "variables", "cores", "memory"),
+    [
+        ({}, {}, 16, None),
+        ({}, {"SLURM_CPUS_PER_TASK": "1", "SLURM_MEM_PER_NODE": "300"}, 1, 300 << 20),
+        ({}, {"SLURM_CPUS_ON_NODE": "3", "SLURM_MEM_PER_CPU": "100"}, 3, 300 << 20),
+        (
+            {"a/cpu.max": "250000 100000", "a/b/memory.max": "max", "a/memory.max": "999"},
+            {},
+            3,
+            999,
+        ),
+        ({"cpu/x/cpu.cfs_quota_us": "200", "cpu/x/cpu.cfs_period_us": "100"}, {}, 2, None),
+        ({"memory/memory.limit_in_bytes": "777", "cpu.max": "max 100000"}, {}, 16, 777),
+    ],
+)
+def test_threads_and_memory_follow_the_allocation(
+    monkeypatch, tmp_path, files, variables, cores, memory
+):
+    for name, text in (files | {"groups": "2:cpu:/x\n1:memory:/\n0::/a/b"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "groups")
+    monkeypatch.setattr("os.environ", variables)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)))
+    ((device,),) = devices.assign_devices(Config(device="cpu"))
+    assert device.environment()["OMP_NUM_THREADS"] == str(cores)
+    assert len(device.cores) == (16 if cores == 16 else 0)
+    assert machine.usable_memory() == (memory or machine.psutil.virtual_memory().total)
+
+
+def test_tasks_form_teams_only_for_a_replica_larger_than_a_node(monkeypatch):
+    def teams(tasks, **keys):
+        for task in range(tasks):
+            step = {"SLURM_STEP_NUM_TASKS": str(tasks), "SLURM_PROCID": str(task)}
+            monkeypatch.setattr("os.environ", step | {devices.VISIBLE: "4,5,6,7"})
+            yield Team.find(Config(output="out", **keys))
+
+    monkeypatch.setattr(devices, "count_gpus", lambda: 4)
+    assert list(teams(2, tp=4)) == [None, None]
+    found = list(teams(4, tp=2, pp=3))
+    assert [(t.place, t.devices[0].gpu) for t in found] == [(0, "4,5,6,7"), (1, "4,5")] * 2
+    assert found[0].card == found[1].card != found[2].card
+    with pytest.raises(JobError, match="spans 2 nodes of 4 devices each"):
+        list(teams(3, tp=8))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "keys", "bundles", "ranks"),
+    [
+        ([8, 8], {}, 16, 1),
+        ([8, 8], {"tp": 2, "pp": 2}, 4, 4),
+        ([6, 6], {"tp": 2, "pp": 2}, 6, 2),
+        ([6, 6], {"tp": 4}, 2, 4),
+        ([6, 6], {"tp": 4, "dp": 3}, 6, 2),
+        ([4, 4], {"tp": 8}, 2, 4),
+        ([1, 0, 1], {"pp": 2}, 2, 1),
+        ([0, 0], {"dp": 3}, 3, 1),
+    ],
+)
+def test_a_tensor_group_stays_on_one_node_where_it_fits(gpus, keys, bundles, ranks):
+    placement = place(Config(**keys), [Offer("node", 16, count) for count in gpus])
+    assert (placement.bundles, placement.ranks) == (bundles, ranks)
+    assert placement.kind == ("cuda" if any(gpus) else "cpu")
+    assert 0 < placement.cores * bundles * ranks <= 16 * len(gpus)
