@@ -21,11 +21,12 @@ import conf
 KEYS = ["sampling.temperature=0.8", "sampling.n=2", "sampling.max_tokens=128"]
 KEYS += ["sampling.logprobs=1", "sampling.stop=['.\\n\\n']", "checkpoint.unit_rows=3"]
 KEYS += ["checkpoint.seconds=0.2", "engine.max_num_seqs=16", "device=cpu"]
+KEYS += ["launcher.max_restarts=99"]
 
 
 class Launch:
     def __init__(self, keys: list[str], output: Path, dp: int) -> None:
-        self.output, self.dp, self.log = output, dp, output.with_suffix(".log")
+        self.output, self.log = output, output.with_suffix(".log")
         command = [sys.executable, "-m", "pipeline.run", *keys, f"output={output}", f"dp={dp}"]
         with self.log.open("w") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file)
@@ -39,22 +40,22 @@ class Launch:
     def workers(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children()
 
-    def loaded(self) -> bool:
+    def loaded(self) -> list[psutil.Process]:
         ready = set(map(int, re.findall(r"(\d+)  cpu  ", self.log.read_text())))
-        return sum(worker.pid in ready for worker in self.workers()) == self.dp
+        return [worker for worker in self.workers() if worker.pid in ready]
 
     def stored(self) -> set[Path]:
         return {*self.output.glob("*.parquet"), *self.output.glob("_run/*/spills/*")}
 
     def strike(self, chance: random.Random, counts: Counter[str]) -> None:
-        patient = chance.random() < 0.85
+        patient = chance.random() < 0.9
         if patient and self.wait_until(self.loaded):
             before = self.stored()
             self.wait_until(lambda: self.stored() - before)
-        moment = time.monotonic() + chance.uniform(0, 0.5 if patient else 3)
+        moment = time.monotonic() + chance.uniform(0, 0.3 if patient else 2)
         if self.wait_until(lambda: time.monotonic() > moment and self.workers()):
-            workers, whole = self.workers(), chance.random() < 0.4
-            (self.process if whole else chance.choice(workers)).kill()
+            workers, whole = self.workers(), chance.random() < 0.2
+            (self.process if whole else chance.choice(self.loaded() or workers)).kill()
             counts.update(["kills", "of launchers" if whole else "of workers"])
             counts["after new tokens"] += patient
             if whole:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
 
 from engine.config import EngineConfig
 from engine.request import Output, Request
 from engine.scheduling.blocks import block_digests
-from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.scheduler import Scheduler, Scored
 from engine.scheduling.sequence import Sequence
 from engine.step import Executor, Sampled
 
@@ -21,7 +22,7 @@ class Engine:
         self.scheduler = Scheduler(self.limits)
         self.stats = self.scheduler.stats
         self._unfinished: dict[tuple[Hashable, int], Sequence] = {}
-        self._in_flight: deque[tuple[list[Sequence], Callable[[], Sampled]]] = deque()
+        self._in_flight: deque[tuple[list[Sequence], Scored, Callable[[], Sampled]]] = deque()
         self._salts = itertools.count(1)
 
     @classmethod
@@ -51,22 +52,22 @@ class Engine:
         self._check(request)
         # With the prefix cache off, a salt of its own leaves a request sharing only with itself.
         salt = b"" if self.limits.prefix_cache else next(self._salts).to_bytes(8)
-        digests = block_digests(request, self.limits.block_size, salt)
-        for sample, tokens in request.samples.items():
-            sequence = Sequence(request, sample, tokens, digests, self.limits.max_model_len)
-            self._unfinished[request.id, sample] = sequence
+        for sequence in self._sequences(request, salt):
+            self._unfinished |= {(request.id, sample): sequence for sample in sequence.samples}
             self.scheduler.waiting.append(sequence)
 
     def abort(self, request_id: Hashable, sample: int) -> None:
         """Drops a sample, with any of its tokens in flight. It may have finished already."""
         if sequence := self._unfinished.pop((request_id, sample), None):
-            self.scheduler.finish(sequence)
+            sequence.samples.remove(sample)
+            if not sequence.samples:
+                self.scheduler.finish(sequence)
 
     def step(self) -> list[Output]:
         """Starts a step, and returns the oldest one's tokens once enough are in flight."""
-        step, drawn = self.scheduler.schedule()
+        step, drawn, scored = self.scheduler.schedule()
         if step.counts:
-            self._in_flight.append((drawn, self.executor.submit(step)))
+            self._in_flight.append((drawn, scored, self.executor.submit(step)))
             if len(self._in_flight) < self.limits.steps_in_flight:
                 return []
         if self._in_flight:
@@ -82,10 +83,28 @@ class Engine:
         while self._unfinished:
             yield from self.step()
 
+    def _sequences(self, request: Request, salt: bytes) -> Iterator[Sequence]:
+        size, longest = self.limits.block_size, self.limits.max_model_len
+        if not request.continuations:
+            digests = block_digests(request, size, salt)
+            for sample, tokens in request.samples.items():
+                yield Sequence(request, sample, tokens, digests, longest)
+            return
+        # Continuations that differ only in their last token need the same logits.
+        alike = defaultdict(list)
+        for sample in request.samples:
+            alike[tuple(request.continuations[sample][:-1])].append(sample)
+        for tokens, samples in alike.items():
+            sequence = Sequence(
+                request, 0, tokens, block_digests(request, size, salt, tokens), longest
+            )
+            sequence.score(samples)
+            yield sequence
+
     def _collect(self) -> list[Output]:
-        drawn, wait = self._in_flight.popleft()
-        outputs = []
-        for sequence, token, logprob, top in zip(drawn, *wait(), strict=True):
+        drawn, scored, wait = self._in_flight.popleft()
+        outputs, results = list[tuple[Any, ...]](), zip(*wait(), strict=True)
+        for sequence, (token, logprob, top) in zip(drawn, results, strict=False):
             if sequence.finished:  # it stopped while this step was in flight
                 continue
             sequence.tokens.append(token)
@@ -99,17 +118,30 @@ class Engine:
             outputs.append((sequence.request.id, sequence.sample, token, logprob, top, finish))
             if finish:
                 self.abort(sequence.request.id, sequence.sample)
+        for (sequence, target), (token, logprob, top) in zip(scored, results, strict=True):
+            if target.sample in sequence.samples:
+                last = "length" if target.position == len(sequence.tokens) - 1 else None
+                finish = last if math.isfinite(logprob) else "error"
+                outputs.append((sequence.request.id, target.sample, token, logprob, top, finish))
+                if finish:
+                    self.abort(sequence.request.id, target.sample)
         # Output's own constructor is Python, and would take as long as the loop above.
         return list(map(tuple.__new__, itertools.repeat(Output), outputs))
 
     def _check(self, request: Request) -> None:
         prompt, limits = request.prompt, self.limits
-        if not 0 < len(prompt) < limits.max_model_len:
-            raise ValueError(f"A prompt has 1 to {limits.max_model_len - 1} tokens: {len(prompt)}")
-        begun, room = request.samples.values(), limits.max_model_len - len(prompt)
-        if any(len(tokens) >= min(request.params.max_tokens or room, room) for tokens in begun):
-            raise ValueError("A sample that is resumed must have room for another token")
-        ids = [*prompt, *request.params.stop_token_ids, *itertools.chain(*begun)]
+        given, begun = request.continuations or {}, request.samples
+        most = limits.max_model_len + 1 - max(map(len, given.values()), default=2)
+        if not 0 < len(prompt) <= most:
+            raise ValueError(f"A prompt has 1 to {most} tokens: {len(prompt)}")
+        room = min(request.params.max_tokens or most, most + 1 - len(prompt))
+        if any(len(done) >= (len(given[n]) if given else room) for n, done in begun.items()):
+            raise ValueError("A sample must have room for another token")
+        ids = [
+            *prompt,
+            *request.params.stop_token_ids,
+            *itertools.chain(*begun.values(), *given.values()),
+        ]
         if min(ids) < 0 or max(ids) >= limits.vocab_size:
             raise ValueError(f"Token ids lie between 0 and {limits.vocab_size - 1}")
         if request.images and not limits.sees_images:

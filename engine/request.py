@@ -1,8 +1,8 @@
 """What goes into the engine and what comes out."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 MAX_SAMPLES = 65_536
 MAX_LOGPROBS = 1_024
@@ -64,6 +64,14 @@ class Image:
     pixels: Any = field(compare=False)  # uint8 [crops, channels, height, width]
 
 
+class Guide(Protocol):
+    def allowed(self, completion: Sequence[int]) -> bytes | None:
+        """A bit for each token that may come next, lowest first. None makes the sample fail.
+
+        From one call to the next, the completion only grows.
+        """
+
+
 @dataclass(frozen=True)
 class Request:
     id: Hashable
@@ -73,14 +81,19 @@ class Request:
     # To resume: only these samples run, each after the tokens that it already has.
     sampled: Mapping[int, Sequence[int]] | None = None
     images: tuple[tuple[int, Image], ...] = ()  # each with its first position in the prompt
+    guide: Callable[[], Guide] | None = None  # makes one for each sample
+    # To score instead: each sample's tokens, which come back with their log-probabilities.
+    continuations: Mapping[int, Sequence[int]] | None = None
 
     @property
     def samples(self) -> Mapping[int, Sequence[int]]:
-        return dict.fromkeys(range(self.params.n), ()) if self.sampled is None else self.sampled
+        every = self.continuations or range(self.params.n)
+        return dict.fromkeys(every, ()) if self.sampled is None else self.sampled
 
 
 class Output(NamedTuple):
-    """One token of one sample. `finish` is "error" when the logits were not finite."""
+    """One token of one sample. `finish` is "error" when the logits were not finite, or its
+    guide failed."""
 
     request_id: Hashable
     sample: int

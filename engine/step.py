@@ -15,7 +15,7 @@ class Seated(NamedTuple):
     seat: int
     request: Request
     stream: int  # of its random draws
-    tokens: "array[int]"  # prompt and completion; kept up to date if the request is penalised
+    tokens: "array[int]"  # prompt and completion; kept up to date if a draw needs it
 
 
 @dataclass
@@ -30,6 +30,8 @@ class Step:
     starts: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     draws: list[int] = field(default_factory=list)  # the chunks after which a token is sampled
+    # A place in `tokens`, a token to score after it, and how many of the best to report.
+    scores: list[tuple[int, int, int]] = field(default_factory=list)
     seated: list[Seated] = field(default_factory=list)
     new_blocks: list[tuple[int, int, list[int]]] = field(default_factory=list)  # seat, index, ids
     # From this place in `tokens` on, an image's features from a start to an end take their place.
@@ -37,7 +39,7 @@ class Step:
 
 
 class Sampled(NamedTuple):
-    """One entry for each of a step's draws."""
+    """One entry for each of a step's draws, and then for each of its scores."""
 
     tokens: list[int]
     logprobs: list[float]

@@ -1,17 +1,20 @@
-"""Rows in, Parquet out. `python -m pipeline.run` writes a run and `pipeline.load` reads it."""
+"""Rows in, Parquet out. `run_job` or the command writes a run, and `load` reads it."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pipeline.errors import JobError
+    from pipeline.library import Run, run_job
     from pipeline.results import load
 
-__all__ = ["load"]
+__all__ = ["JobError", "Run", "load", "run_job"]
+
+_HOMES = {"JobError": "errors", "Run": "library", "load": "results", "run_job": "library"}
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that commands start quickly and workers bind their cores before Arrow loads.
-    if name == "load":
-        from pipeline.results import load
-
-        return load
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"pipeline.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'pipeline' has no attribute {name!r}")

@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-COMMANDS = ("run", "plan", "status", "export", "doctor")
+COMMANDS = ("run", "plan", "status", "report", "export", "doctor")
 
 
 def main() -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from engine import SamplingParams, Tuning
 from pipeline.errors import JobError, closest, suggest
@@ -16,6 +16,10 @@ from pipeline.errors import JobError, closest, suggest
 Positive = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 FREE_FORM = "prompt.chat_template_kwargs"
+SCHEMA = "sampling.json_schema"
+JsonText = Annotated[
+    str | None, BeforeValidator(lambda v: json.dumps(v) if isinstance(v, dict) else v)
+]
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,17 @@ class Prompt:
     truncate_column: str | None = None
     max_tokens: Positive | None = None
     images: str | None = None
+    continuation_column: str | None = None
+    choices_column: str | None = None
+    choices: tuple[str, ...] = ()
+    target_delimiter: str | None = None
 
     def __post_init__(self) -> None:
         given = [k for k in ("column", "template", "template_file") if getattr(self, k) is not None]
         if len(given) > 1:
             raise ValueError(f"{given[0]} and prompt.{given[1]} both give the prompt; keep one")
+        if self.choices and self.choices_column:
+            raise ValueError("choices and prompt.choices_column both give the choices; keep one")
         if self.truncate_column and self.truncate == "error":
             raise ValueError("truncate_column needs prompt.truncate=left or right")
 
@@ -48,11 +58,21 @@ class Sampling(SamplingParams):
     seed: int = 0
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
+    json_schema: JsonText = None
+    regex: str | None = None
     from_columns: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise ValueError("stop has an empty string, which would end every completion at once")
+        grammars = [name for name in ("json_schema", "regex") if getattr(self, name) is not None]
+        others = [
+            *grammars[1:],
+            *(name for name in ("ignore_eos", "min_tokens") if getattr(self, name)),
+        ]
+        if grammars and (others or not getattr(self, grammars[0])):
+            problem = f"cannot go with sampling.{others[0]}" if others else "is empty"
+            raise ValueError(f"{grammars[0]} {problem}")
         settings = [f.name for f in dataclasses.fields(self) if f.name != "from_columns"]
         for name in self.from_columns:
             if name not in settings:
@@ -68,6 +88,14 @@ class Sampling(SamplingParams):
 
 
 @dataclass(frozen=True)
+class Fewshot:
+    n: Annotated[int, Field(ge=0, le=10_000)] = 0
+    data: str | None = None
+    split: str | None = None
+    match: str | None = None
+
+
+@dataclass(frozen=True)
 class Checkpointing:
     seconds: Seconds = 30
     unit_rows: Positive | None = None
@@ -76,7 +104,7 @@ class Checkpointing:
 
 @dataclass(frozen=True)
 class Task:
-    name: Literal["generate"] = "generate"
+    name: Literal["generate", "score", "choose"] = "generate"
 
 
 @dataclass(frozen=True)
@@ -129,6 +157,7 @@ class Config:
     task: Task = Task()
     launcher: Launcher = Launcher()
     prompt: Prompt = Prompt()
+    fewshot: Fewshot = Fewshot()
     sampling: Sampling = Sampling()
     engine: Tuning = Tuning()
     checkpoint: Checkpointing = Checkpointing()
@@ -158,7 +187,7 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in tree.items():
         key = f"{prefix}{name}"
-        nested = isinstance(value, dict) and key != FREE_FORM
+        nested = isinstance(value, dict) and key not in (FREE_FORM, SCHEMA)
         flat |= flatten(value, f"{key}.") if nested else {key: value}
     return flat
 
@@ -169,6 +198,12 @@ NO_EFFECT_ON_RESULTS = {
     *("max_error_rate", "trust_remote_code", "reuse", "tp", "pp", "plan", "download"),
     "skip_rows",  # it is the way on for a run that has begun
 }
+TASK_KEYS = {
+    "prompt.continuation_column": ("score",),
+    **dict.fromkeys(("prompt.choices", "prompt.choices_column"), ("choose",)),
+    "prompt.target_delimiter": ("score", "choose"),
+    **dict.fromkeys(("sampling.logprobs", "sampling.max_tokens", "sampling.seed"), ()),  # with any
+}
 # What other tools call our keys.
 ALIASES = {
     "data_parallel_size": "dp",
@@ -176,6 +211,11 @@ ALIASES = {
     "tensor_parallel_size": "tp",
     "pipeline_parallel_size": "pp",
     "lora": "adapter",
+    "num_fewshot": "fewshot.n",
+    "guided_json": SCHEMA,
+    "guided_regex": "sampling.regex",
+    **{key: key for key in ("data", "split")},
+    "n": "sampling.n",
     "peft": "adapter",
     "max_new_tokens": "sampling.max_tokens",
     "max_tokens": "sampling.max_tokens",
@@ -225,4 +265,21 @@ def validate(tree: dict[str, Any]) -> Config:
         raise JobError(describe(error)) from None
     if not config.model:
         raise JobError("Name a model, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
+    _require_task(config)
+    schema = config.sampling.json_schema
+    if schema and not schema.lstrip().startswith("{"):
+        try:
+            schema = Path(schema).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise JobError(f"{SCHEMA} is neither a JSON object nor a file: {error}") from None
+        sampling = dataclasses.replace(config.sampling, json_schema=schema)
+        return dataclasses.replace(config, sampling=sampling)
     return config
+
+
+def _require_task(config: Config) -> None:
+    """A key that the task would ignore is most likely a sign of the wrong task."""
+    for key in config.settings():
+        tasks = TASK_KEYS.get(key, ("generate",) if key.startswith("sampling.") else None)
+        if tasks and config.task.name not in tasks:
+            raise JobError(f"{key} needs task={tasks[0]}, but task={config.task.name}.")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
+import xxhash
 from tqdm import tqdm
 
 from pipeline.config import DEFAULTS, Config
@@ -15,12 +16,15 @@ from pipeline.errors import JobError
 from pipeline.fingerprints import Fingerprints
 from pipeline.model import Model, ModelFiles
 from pipeline.prompts import PromptPlan, plan_prompts, read_template
+from pipeline.prompts.fewshot import open_examples, read_shots
 from pipeline.reuse import EarlierRuns
 from pipeline.sources import Columns, Rows, Source, open_source
 from pipeline.store.disk import Disk
 from pipeline.store.manifest import Manifest, cut_units, find_manifest, publish_manifest
+from pipeline.tasks import TASKS
 from pipeline.tasks.columns import OutputColumns
-from pipeline.tasks.generate import Generate, worst_case
+from pipeline.tasks.grammars import check_grammar
+from pipeline.tasks.settings import worst_case
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +33,7 @@ LOCATIONS = {
     "model": ("model", "revision"),
     "tokenizer": ("tokenizer", "model", "revision"),
     "adapter": ("adapter",),
+    "fewshot": ("fewshot.data", "data", "data_revision"),
     "data": ("data", "data_revision"),
     "prompt.template": ("prompt.template", "prompt.template_file"),
 }
@@ -84,6 +89,7 @@ class Preparation:
         self._commits = _pinned(config, self._manifest) if self._manifest else {}
         self._template = read_template(config.prompt)
         self._source = open_source(config, self._commits.get("data"))
+        self._examples = open_examples(config, self._commits.get("fewshot"))
         self.earlier = EarlierRuns(config.reuse)
 
     def finish(
@@ -96,19 +102,21 @@ class Preparation:
             inputs, cuts, size = _inputs(manifest), manifest.cuts, 0
         else:
             inputs, cuts, size = self._scan(files)
-        prompts = plan_inputs(config, self._template, inputs, cuts[-1], files)
+        prompts = plan_inputs(config, self._template, inputs, cuts[-1], files, self._examples)
         outputs = OutputColumns.declare(config, inputs, size)
         if not manifest:
             self._try_first_rows(files, prompts, inputs, min(cuts[-1], FIRST_ROWS))
 
         hashes = Fingerprints(manifest.files if manifest else {})
         identity = files.identify(hashes)
-        fingerprints = {
+        fingerprints: dict[str, Any] = {
             **identity,
             "data": source.commit or hashes.of(source.files),
             "prompt.template": self._template,
+            "fewshot": prompts.shots and xxhash.xxh3_128_hexdigest(repr(prompts.shots).encode()),
         }
         commits = {**files.commits, "data": source.commit}
+        commits["fewshot"] = self._examples.commit if self._examples else None
         manifest = manifest or publish_manifest(
             self._disk,
             Manifest(
@@ -121,6 +129,7 @@ class Preparation:
                 versions={name: metadata.version(name) for name in PACKAGES},
                 dtype=files.checkpoint.resolve_dtype(config.dtype, device, capability),
                 chat=prompts.chat,
+                batch=prompts.batch,
                 input_schema=inputs.schema,
                 json_columns=sorted(inputs.as_json),
                 output_schema=outputs.schema,
@@ -140,7 +149,7 @@ class Preparation:
         config = self._config
         rows = self._source.scan(config.limit, config.sampling.from_columns)
         sizes = (
-            worst_case(config.sampling, row, size, files.max_model_len)
+            worst_case(config, row, size, files.max_model_len)
             for size, row in tqdm(rows, "Scanning", unit=" rows", delay=2, disable=None)
         )
         cuts, size = cut_units(sizes, config.checkpoint.unit_rows)
@@ -153,7 +162,8 @@ class Preparation:
         config, source, failures = self._config, self._source, []
         if count < RATE_FROM_ROWS:
             return
-        task = Generate(config, files.describe({}, config.dtype), prompts, files.tokenizer)
+        model = files.describe({}, config.dtype)
+        task = TASKS[config.task.name](config, model, prompts, files.tokenizer)
         for index in range(count):
             rows = source.read(index, index + 1, inputs, wanted_columns(config, prompts, inputs))
             samples, records = task.start(index, rows.values[0], source.folder_of(index))
@@ -187,13 +197,20 @@ class Preparation:
 
 
 def plan_inputs(
-    config: Config, template: str | None, inputs: Columns, rows: int, files: ModelFiles
+    config: Config,
+    template: str | None,
+    inputs: Columns,
+    rows: int,
+    files: ModelFiles,
+    examples: Source | None,
 ) -> PromptPlan:
+    check_grammar(config.sampling)
     if (last := max(config.skip_rows, default=-1)) >= rows:
         raise JobError(f"skip_rows has {last}, but the data has {rows:,} rows, from 0.")
     if not rows:
         return PromptPlan(None, None, {}, None, False)
-    prompts = plan_prompts(config.prompt, template, inputs, files.tokenizer, files.sees_images)
+    shots = read_shots(config, examples) if examples else None
+    prompts = plan_prompts(config, template, inputs, files.tokenizer, files.sees_images, shots)
     wanted_columns(config, prompts, inputs)
     return prompts
 

@@ -4,32 +4,50 @@ Hydra's grammar turns `1234e56` into a float and rejects braces, commas and equa
 values of text keys go around it and arrive as typed.
 """
 
+import contextlib
 import dataclasses
+import itertools
 import json
+import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from hydra.initialize import get_gh_backup, restore_gh_from_backup
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 import conf
-from pipeline.config import DEFAULTS, FREE_FORM, Config, unknown_key, validate
+from pipeline.config import DEFAULTS, FREE_FORM, SCHEMA, Config, flatten, unknown_key, validate
 from pipeline.errors import JobError
 
+MOST_JOBS = 10_000
 GROUPS = {"task", "launcher", "experiment"}
 NAMES = {  # these may refer to other keys, as in output=runs/${sampling.seed}
     *("model", "revision", "tokenizer", "data", "split", "subset", "data_revision", "encoding"),
     *("output", "output_root", "prompt.column", "prompt.template_file", "prompt.truncate_column"),
     *("adapter", "prompt.images", "launcher.address"),
+    *("prompt.continuation_column", "prompt.choices_column"),
+    *("fewshot.data", "fewshot.split", "fewshot.match"),
 }
 PROSE = {"prompt.template", "prompt.system", "prompt.chat_template", "sampling.stop"}
-TEXT_LISTS = {"keep_columns", "drop_columns", "reuse", "sampling.from_columns", "sampling.stop"}
+PROSE |= {"prompt.target_delimiter", "prompt.choices"}
+VERBATIM = {SCHEMA, "sampling.regex"}
+TEXT_LISTS = {
+    "prompt.choices",
+    "keep_columns",
+    "drop_columns",
+    "reuse",
+    "sampling.from_columns",
+    "sampling.stop",
+}
 
 
 def parse(arguments: list[str], config_dir: str | None = None) -> Config:
@@ -40,8 +58,63 @@ def as_yaml(arguments: list[str], config_dir: str | None = None) -> str:
     return OmegaConf.to_yaml(_resolve(arguments, config_dir))
 
 
-def _resolve(arguments: list[str], config_dir: str | None) -> dict[str, Any]:
+def sweep(arguments: list[str]) -> list[list[str]]:
+    """Every combination of the values that commas, `range` or `choice` give."""
+    options = []
+    for argument in arguments:
+        name, _, typed = argument.partition("=")
+        key, values = name.lstrip("+"), [typed]
+        if key in NAMES and not typed.startswith(("'", '"')):
+            values = typed.split(",")
+        elif typed and key not in NAMES | PROSE | VERBATIM | TEXT_LISTS:
+            override = _parsed(key, typed)
+            values = [*override.sweep_string_iterator()] if override.is_sweep_override() else values
+        options.append([argument] if values == [typed] else [f"{name}={v}" for v in values])
+    if math.prod(map(len, options)) > MOST_JOBS:
+        raise JobError(f"A sweep may have {MOST_JOBS:,} jobs.")
+    jobs = [list(job) for job in itertools.product(*options)]
+    # One output that is given becomes the folder of them all, unless it tells them apart itself.
+    own = re.compile(r"^\+*output=(?!.*\$\{)")
+    fixed = sum(len(values) for values in options if own.match(values[0])) == 1
+    return [[own.sub("output_root=", a) for a in job] for job in jobs] if fixed else jobs
+
+
+def from_python(keys: dict[str, Any], config_dir: str | None = None) -> Config:
+    """Values arrive as they are. Groups go by their names."""
+    groups = [f"{k}={v}" for k, v in keys.items() if k in GROUPS and isinstance(v, str)]
+    values = flatten({k: v for k, v in keys.items() if k not in GROUPS or not isinstance(v, str)})
+    for key, value in values.items():
+        if key not in DEFAULTS:
+            raise unknown_key(key)
+        values[key] = [value] if key in TEXT_LISTS and isinstance(value, str | Path) else value
+    return validate(_resolve(groups, config_dir, {k: _literal(v) for k, v in values.items()}))
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [*map(_literal, value)]
+    return _shielded(str(value)) if isinstance(value, str | Path) else value
+
+
+@contextlib.contextmanager
+def _own_hydra() -> Iterator[None]:
+    """A caller may be a Hydra application itself."""
+    theirs = get_gh_backup()
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_dir(str(conf.FOLDER), version_base="1.3"):
+            yield
+    finally:
+        restore_gh_from_backup(theirs)
+
+
+def _resolve(
+    arguments: list[str], config_dir: str | None, values: dict[str, Any] | None = None
+) -> dict[str, Any]:
     overrides, texts = _sort(arguments)
+    texts |= values or {}
     if config_dir:
         if not Path(config_dir).is_dir():
             raise JobError(f"--config-dir {config_dir} is not a folder.")
@@ -49,10 +122,10 @@ def _resolve(arguments: list[str], config_dir: str | None) -> dict[str, Any]:
         overrides.append(f"hydra.searchpath=[{folder}]")
     ConfigStore.instance().store("keys", dataclasses.asdict(Config()))
     try:
-        with initialize_config_dir(str(conf.FOLDER), version_base="1.3"):
+        with _own_hydra():
             tree = compose("config", overrides)
         for key, value in texts.items():
-            OmegaConf.update(tree, key, value, merge=False)
+            OmegaConf.update(tree, key, value, merge=False, force_add=True)
         return cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True))
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         reason = str(error).partition("Config search path")[0].strip()
@@ -67,7 +140,7 @@ def _sort(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
         key = name.lstrip("+")
         if not equals:
             raise JobError(f"{argument!r} is not KEY=VALUE. Quote a value that has spaces.")
-        if key in NAMES | PROSE | TEXT_LISTS:
+        if key in NAMES | PROSE | VERBATIM | TEXT_LISTS:
             texts[key] = _text_value(key, value)
         elif key in GROUPS:
             overrides.append(f"{key}={value}")
@@ -86,7 +159,13 @@ def _sort(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
 def _text_value(key: str, typed: str) -> str | list[str] | None:
     if typed == "null":
         return [] if DEFAULTS[key] == [] else None
+    if key in VERBATIM:
+        return _shielded(typed)
     clean = _prose if key in PROSE else str
+    if key == "prompt.choices" and (bare := re.fullmatch(r"""\[([^'"]*)\]""", typed)):
+        return [
+            clean(item.strip()) for item in bare[1].split(",")
+        ]  # so that 1.0 and true stay text
     if key in TEXT_LISTS and typed.startswith("["):
         items = _hydra_value(key, typed)
         if not all(isinstance(item, str) for item in items):
@@ -99,19 +178,29 @@ def _text_value(key: str, typed: str) -> str | list[str] | None:
 
 
 def _prose(text: str) -> str:
-    r"""Reads \n as a newline and \\n as \n, and shields ${ from interpolation."""
-    text = re.sub(r"\\(\\?)n", lambda match: r"\n" if match[1] else "\n", text)
+    r"""Reads \n as a newline and \\n as \n."""
+    return _shielded(re.sub(r"\\(\\?)n", lambda match: r"\n" if match[1] else "\n", text))
+
+
+def _shielded(text: str) -> str:
+    """From interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _hydra_value(key: str, typed: str) -> Any:
+def _parsed(key: str, typed: str) -> Any:
     try:
-        override = OverridesParser.create().parse_override(f"{key}={typed}")
+        return OverridesParser.create().parse_override(f"{key}={typed}")
     except HydraException:
         raise JobError(
             f"Cannot read {key}={typed}. Put quotes around text inside a list, and around the "
             """whole for the shell, as in 'sampling.stop=["</think>","a, b"]'"""
         ) from None
-    if override.is_sweep_override():
-        raise JobError(f"{key}={typed} gives several values. A list is written {key}=[{typed}].")
+
+
+def _hydra_value(key: str, typed: str) -> Any:
+    if (override := _parsed(key, typed)).is_sweep_override():
+        raise JobError(
+            f"{key}={typed} gives several values. A list is written {key}=[{typed}], and a sweep "
+            "needs -m."
+        )
     return override.value()

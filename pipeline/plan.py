@@ -1,24 +1,18 @@
 """Shows what a run would do, with no GPU and no weights. download=true stages what it needs."""
 
-import argparse
 import sys
+from typing import Any
 
 from pipeline.commands import exit_status
-from pipeline.run import parse_arguments
+from pipeline.run import for_each_job, parse_arguments
 
 
 def main(argv: list[str] | None = None, prog: str = "python -m pipeline.plan") -> int:
     args = parse_arguments(argv, prog, __doc__)
-    return exit_status(lambda: _plan(args))
+    return exit_status(lambda: for_each_job(args, _plan))
 
 
-def _plan(args: argparse.Namespace) -> None:
-    from pipeline import overrides
-
-    if args.cfg:
-        print(overrides.as_yaml(args.overrides, args.config_dir), end="")
-        return
-    config = overrides.parse(args.overrides, args.config_dir)
+def _plan(config: Any) -> None:
     from pipeline.forecast import forecast  # slow, so not before the keys are known to be right
 
     for line in forecast(config):

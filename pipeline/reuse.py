@@ -3,7 +3,7 @@
 import logging
 import pickle
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class EarlierRuns:
         for run, footer in tqdm(parts, "Indexing reuse", unit=" parts", delay=2, disable=None):
             path = run.disk.root / part_name(footer.unit)
             try:
-                self._add(path, footer)
+                self._add(path, footer, run.manifest.carried)
             except (OSError, pa.ArrowException) as error:
                 log.warning("Warning: %s is not reused, since it cannot be read: %s", path, error)
             except sqlite3.Error as error:
@@ -54,16 +54,15 @@ class EarlierRuns:
     def close(self) -> None:
         self._index.close()
 
-    def _add(self, path: Path, footer: Footer) -> None:
+    def _add(self, path: Path, footer: Footer, inputs: Container[str]) -> None:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             names = [n for n in file.schema_arrow.names if n in RESULTS and n not in OF_THE_ROW]
-            results = file.read(names).to_pylist()
+            results = file.read([name for name in names if name not in inputs]).to_pylist()
         for result in results:
             if result.pop("error_code") is None:
                 del result["error"]
-                for top in (
-                    result.get("top_logprobs") or ()
-                ):  # Arrow takes tuples or dicts, not both
+                # Arrow takes tuples or dicts, not both.
+                for top in result.get("top_logprobs") or ():
                     top[:] = [tuple(entry.values()) for entry in top]
                 result["numerics"] = [footer.numerics, *footer.other_numerics]
                 row = result["request_hash"], pickle.dumps(result)

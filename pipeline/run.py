@@ -3,9 +3,13 @@
 import argparse
 import gc
 import sys
+from collections.abc import Callable
+from typing import Any
 
+from engine import EngineError
 from pipeline import signals
 from pipeline.commands import exit_status
+from pipeline.errors import JobError
 
 EXAMPLES = """\
 examples:
@@ -22,6 +26,7 @@ def parse_arguments(
         prog, description=about, epilog=EXAMPLES, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--multirun", "-m", action="store_true", help="sweep, as in model=a,b")
     parser.add_argument("--config-dir", "-cd", help="a folder with your own experiment/*.yaml")
     parser.add_argument("--cfg", choices=["job"], help="print every key with its value, and exit")
     return parser.parse_intermixed_args(argv)
@@ -32,17 +37,40 @@ def main(argv: list[str] | None = None, prog: str = "python -m pipeline.run") ->
     return exit_status(lambda: _run(args))
 
 
+def for_each_job(args: argparse.Namespace, work: Callable[[Any], None]) -> None:
+    """Gives `work` each config. A sweep goes on past a job that fails, and fails at its end."""
+    from pipeline import overrides
+
+    jobs, failed = overrides.sweep(args.overrides) if args.multirun else [args.overrides], []
+    common = set(jobs[0]).intersection(*jobs)
+    for number, job in enumerate(jobs, 1):
+        name = " ".join(argument for argument in job if argument not in common)
+        if len(jobs) > 1:
+            print(f"Job {number} of {len(jobs)}: {name}", flush=True)
+        try:
+            if args.cfg:
+                print(overrides.as_yaml(job, args.config_dir), end="")
+            else:
+                work(overrides.parse(job, args.config_dir))
+        except (JobError, EngineError) as error:
+            if len(jobs) == 1:
+                raise
+            print(f"Error: {error}", file=sys.stderr)
+            failed.append(name)
+    if failed:
+        raise JobError(f"{len(failed)} of {len(jobs)} jobs failed: {'; '.join(failed)}.")
+
+
 def _run(args: argparse.Namespace) -> None:
     gc.set_threshold(100_000)  # at the default, collecting takes a third of the imports' time
     signals.listen()
-    from pipeline import overrides
+    for_each_job(args, _launch)
 
-    if args.cfg:
-        print(overrides.as_yaml(args.overrides, args.config_dir), end="")
-        return
-    config = overrides.parse(args.overrides, args.config_dir)
+
+def _launch(config: Any) -> None:
     from pipeline.launch import launch  # slow, so not before the keys are known to be right
 
+    signals.check()
     launch(config)
 
 

@@ -3,6 +3,7 @@
 `python -m pipeline.slurm SCRIPT KEY=VALUE…`
 """
 
+import contextlib
 import logging
 import os
 import re
@@ -82,10 +83,11 @@ def run_batch(script: str, arguments: list[str]) -> None:
     from pipeline import overrides  # slow, so not before a signal is safe
 
     args = parse_arguments(arguments)
-    output = overrides.parse(args.overrides, args.config_dir).output_folder()
-    before = _progress(output)
+    jobs = overrides.sweep(args.overrides) if args.multirun else [args.overrides]
+    outputs = [overrides.parse(job, args.config_dir).output_folder() for job in jobs]
+    before = _progress(outputs)
     status, received = tasks.run(arguments), tasks.received
-    after = _progress(output) if status else before
+    after = _progress(outputs) if status else before
     # A node can die, and the others still finish the run.
     if status == 0 or after.complete > before.complete:
         return
@@ -94,7 +96,7 @@ def run_batch(script: str, arguments: list[str]) -> None:
         if status == STOPPED or signal.SIGTERM in received:
             raise Stopped("Slurm")
         raise JobError(f"The launch failed with status {status}; the lines above say why.")
-    if _count_idle_runs(output, after == before) >= MOST_IDLE_RUNS:
+    if _count_idle_runs(outputs[0], after == before) >= MOST_IDLE_RUNS:
         raise JobError(
             f"{MOST_IDLE_RUNS} runs in a row saved nothing, so the job is not queued again. "
             "Raise --time, or see the lines above."
@@ -115,14 +117,15 @@ def reason_to_go_on(status: int, received: set[int], job: dict[str, str]) -> str
     return "the loss of a node" if running and status > 128 and not received else None
 
 
-def _progress(output: Path) -> Progress:
+def _progress(outputs: list[Path]) -> Progress:
     from pipeline.store.contents import Contents, NoRun
 
-    try:
-        run = Contents.at(output)
-    except NoRun:
-        return Progress(False, 0, 0)
-    return Progress(run.succeeded, run.rows_done, run.saved_tokens())
+    runs = []
+    for output in outputs:
+        with contextlib.suppress(NoRun):
+            runs.append(Contents.at(output))
+    complete = sum(run.succeeded for run in runs) == len(outputs)
+    return Progress(complete, sum(r.rows_done for r in runs), sum(r.saved_tokens() for r in runs))
 
 
 def _count_idle_runs(output: Path, idle: bool) -> int:

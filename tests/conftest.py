@@ -16,7 +16,7 @@ collect_ignore = [] if os.environ.get("TRITON_INTERPRET") == "1" else ["interpre
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail if no cluster can be started")
+    parser.addoption("--no-skips", action="store_true", help="fail where a program is missing")
 
 
 @pytest.fixture(scope="session")

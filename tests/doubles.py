@@ -1,5 +1,7 @@
 """Second implementations of the seams: executors with no tensors, and quickly started workers."""
 
+import bisect
+import itertools
 import math
 import multiprocessing
 import os
@@ -81,6 +83,10 @@ class PagedExecutor:
             assert not draw.request.params.penalised or list(draw.tokens) == history
             sampled.append(next_token(history, draw.stream, limits.vocab_size))
             self.last_tokens[draw.seat] = sampled[-1]
+        for place, token, _ in step.scores:
+            chunk = bisect.bisect_right(ends := [*itertools.accumulate(step.counts)], place)
+            length = step.starts[chunk] + step.counts[chunk] - (ends[chunk] - 1 - place)
+            sampled.append(next_token(self.read(tables[chunk], length), token, 1009))
         return lambda: Sampled(sampled, [-1.0] * len(sampled), [None] * len(sampled))
 
     def read(self, table, end):

@@ -27,6 +27,11 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
+def require(request, present, what):
+    if not present:
+        (pytest.fail if request.config.getoption("--no-skips") else pytest.skip)(f"needs {what}")
+
+
 def gone(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE

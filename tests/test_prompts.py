@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pipeline.config import Prompt
+from pipeline.config import Config, Prompt
 from pipeline.errors import JobError, RowError
 from pipeline.model import load_tokenizer, token_ids
 from pipeline.prompts import PromptEncoder, plan_prompts, read_template
@@ -21,8 +21,9 @@ def encode(row, limit=100, tokenizer=TOKENIZER, like=None, **settings):
     """The prompt as text, and the tokens cut. The columns are those of `like`, or of the row."""
     columns = settle({name: widen(None, value) for name, value in (like or row).items()})
     settings = Prompt(**settings)
-    plan = plan_prompts(settings, read_template(settings), columns, tokenizer, False)
-    ids, cut, _ = PromptEncoder(settings, plan, tokenizer, VOCAB_SIZE).encode(row, limit, None)
+    plan = plan_prompts(Config(prompt=settings), read_template(settings), columns, tokenizer)
+    encoder = PromptEncoder(settings, plan, tokenizer, VOCAB_SIZE)
+    ids, cut, *_ = encoder.encode(row, encoder.value(row), limit, None)
     return tokenizer.decode(ids), cut
 
 

@@ -83,6 +83,14 @@ def test_each_rank_merges_its_slice_of_an_adapter_into_its_slice_of_a_bin(
     assert_matches(output, reference)
 
 
+def test_ranks_score_as_one_process_does(run, data):
+    job = ["task=choose", "prompt.choices=[yes,no]", "engine.max_num_batched_tokens=23"]
+    whole, split = (
+        pipeline.load(run(*job, data=data, **keys)) for keys in ({}, {"tp": 2, "pp": 2})
+    )
+    assert abs(whole.logprob - split.logprob).max() < 1e-4 and whole.choice.equals(split.choice)
+
+
 def test_every_stage_has_a_step_to_work_on():
     engine = Engine(PagedExecutor(limits(stages=4, steps_in_flight=4)))
     for index in range(16):

@@ -163,3 +163,27 @@ def test_draws_are_frozen():
     published = [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
     assert draws.uniforms([0, 0], [0, 1]).tolist() == [(x >> 11) / 2**53 for x in published]
     assert draws.stream((0, 5), 2) == 0x8078E39C58D5F2F2
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_schedule_scores_each_token_once_after_its_own_history(seed):
+    """The executor's answer to a score is a hash of the token and all that precedes it."""
+    for chance in map(random.Random, range(100 * seed, 100 * seed + 100)):
+        (bounds, requests), expected = random_job(chance), {}
+        for index, request in enumerate(requests):
+            if chance.random() < 0.7:
+                given = {n: chance.choices([0, 1], k=chance.randint(1, 5)) for n in range(3)}
+                done = {n: tokens[: chance.randrange(len(tokens))] for n, tokens in given.items()}
+                requests[index] = Request(index, request.prompt, continuations=given, sampled=done)
+                expected |= {
+                    (index, n): [
+                        next_token([*request.prompt, *tokens[:at]], tokens[at], 1009)
+                        for at in range(len(done[n]), len(tokens))
+                    ]
+                    for n, tokens in given.items()
+                }
+            else:
+                expected |= {(index, n): alone(request, n, bounds) for n in request.samples}
+        engine = Engine(PagedExecutor(bounds))
+        assert completions(engine.generate(requests)) == expected
+        assert engine.scheduler.pool.free == bounds.num_blocks

@@ -46,6 +46,7 @@ class Graphs:
             chunks = min(tokens, limits.max_num_seqs)
             return [tokens, tokens, tokens, chunks, *plan_sizes(tokens, chunks)]
 
+        self._seats = limits.max_num_seqs
         self._ladder = ladder(min(LARGEST, limits.max_num_batched_tokens))
         room = inputs.packed_size(column_sizes(self._ladder[-1]))
         self._buffer = torch.zeros(room, dtype=torch.int32, device=device)
@@ -56,8 +57,9 @@ class Graphs:
             work = functools.partial(forward, self._buffer, sizes)
             self._graphs[tokens] = Graph(sizes, *cuda.capture(work))
 
-    def fits(self, tokens: int) -> bool:
-        return tokens <= self._ladder[-1]
+    def fits(self, columns: list[np.ndarray]) -> bool:
+        """Scoring can want more logits than there are sequences."""
+        return len(columns[0]) <= self._ladder[-1] and len(columns[inputs.WANTED]) <= self._seats
 
     def run(self, columns: list[np.ndarray]) -> Tensor:
         """The hidden states, with padding after them. The next replay overwrites them."""

@@ -13,6 +13,7 @@ from engine.kernels.interface import Batch, Heads, Kernels, Layout
 from engine.step import Step
 
 POSITIONS = 1  # the column whose padding is -1
+WANTED = 3
 
 
 def integers(values: list[int]) -> np.ndarray:
@@ -56,7 +57,10 @@ def columns_of(step: Step, layout: Layout, kernels: Kernels, heads: Heads) -> li
     ends = counts.cumsum()
     positions = np.arange(ends[-1]) + (starts - (ends - counts)).repeat(counts)
     per_token = [integers(step.tokens), positions, tables.repeat(counts)]
-    return [*per_token, ends[integers(step.draws)] - 1, *kernels.plan(layout, heads)]
+    wanted = ends[integers(step.draws)] - 1
+    if step.scores:
+        wanted = np.concatenate((wanted, np.unique([place for place, _, _ in step.scores])))
+    return [*per_token, wanted, *kernels.plan(layout, heads)]
 
 
 def pack(columns: list[np.ndarray], sizes: list[int]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Plans the size of a step and of the KV cache."""
 
+import dataclasses
 import logging
 from array import array
 from typing import NamedTuple
@@ -105,9 +106,9 @@ def count_blocks(size: float, limits: Limits) -> int:
     return min(int(size // limits.block_bytes), usable)
 
 
-def worst_step(limits: Limits) -> Step:
+def worst_steps(limits: Limits) -> list[Step]:
     """The most tokens, the most draws, the longest context and the costliest settings, all in
-    block 0 of the cache."""
+    block 0 of the cache; and then every token scored."""
     step, longest = Step(), limits.max_model_len - 1
     params = SamplingParams(temperature=1, top_p=0.5, presence_penalty=1, logprobs=MAX_LOGPROBS)
     chunks = min(limits.max_num_seqs, limits.max_num_batched_tokens)
@@ -123,7 +124,8 @@ def worst_step(limits: Limits) -> Step:
         step.new_blocks.append((seat, 0, [0] * -(-end // limits.block_size)))
         step.draws.append(seat)
         step.seated.append(Seated(seat, Request(seat, [0], params), 0, array("i", [0])))
-    return step
+    scores = [(place, 0, MAX_LOGPROBS) for place in range(len(step.tokens))]
+    return [step, dataclasses.replace(step, draws=[], scores=scores)]
 
 
 def _fraction(config: EngineConfig) -> float:

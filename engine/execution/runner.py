@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,18 +66,25 @@ class Runner:
         for seated in step.seated:
             self.sampler.seat(seated)
         layout, shard = self.seats.update(step), self.ranks.shard
-        hidden, wait = self._hidden(step, layout), _nothing
+        hidden, waits = self._hidden(step, layout), []
         if not shard.last:
             self.ranks.pass_on(hidden[: len(step.tokens)])
-        elif step.draws:
+            return lambda: Sampled([], [], [])
+        if step.draws:
             if shard.rank == 0:
                 draws = inputs.integers(step.draws)
                 lengths = layout.starts[draws] + layout.counts[draws]
-                wait = self.sampler.draw(hidden, inputs.integers(step.seats)[draws], lengths)
+                waits.append(self.sampler.draw(hidden, inputs.integers(step.seats)[draws], lengths))
             else:
                 self.sampler.assist(hidden[: len(step.draws)])
             self.ranks.share(self.seats.last_tokens)
-        return wait
+        if step.scores:
+            hidden = hidden[len(step.draws) :][: len({place for place, _, _ in step.scores})]
+            if shard.rank == 0:
+                waits.append(self.sampler.score(hidden, np.array(step.scores)))
+            else:
+                self.sampler.assist(hidden)
+        return waits[0] if len(waits) == 1 else functools.partial(_joined, waits)
 
     def _hidden(self, step: Step, layout: Layout) -> Tensor:
         columns = inputs.columns_of(step, layout, self.kernels, self.decoder.heads)
@@ -88,7 +96,7 @@ class Runner:
             for row, image, start, end in step.images:
                 incoming[row : row + end - start] = self.tower.encode(image)[start:end]
                 tokens[row : row + end - start] = self.limits.vocab_size
-        if self.graphs and self.graphs.fits(len(step.tokens)):
+        if self.graphs and self.graphs.fits(columns):
             return self.graphs.run(columns)
         sizes = [len(column) for column in columns]
         packed = upload(inputs.pack(columns, sizes), "int32", self.kernels.device)
@@ -144,7 +152,7 @@ class Runner:
         if cuda:
             # This step also compiles each kernel that loading has not.
             self.caches = self.decoder.new_caches(1)
-            peak = cuda.peak_of(lambda: self._run(memory.worst_step(limits)))
+            peak = cuda.peak_of(lambda: [*map(self._run, memory.worst_steps(limits))])
             if tower:
                 peak = max(peak, cuda.peak_of(lambda: tower.encode(tower.largest_image())))
             size = memory.gpu_cache_bytes(config, limits.weight_bytes, peak, *cuda.memory())
@@ -162,5 +170,10 @@ def _open_weights(config: EngineConfig, checkpoint: Checkpoint, device: torch.de
     return StoredWeights(checkpoint, Adapter(config.adapter) if config.adapter else None, device)
 
 
-def _nothing() -> Sampled:
-    return Sampled([], [], [])
+def _joined(waits: list[Callable[[], Sampled]]) -> Sampled:
+    whole = Sampled([], [], [])
+    for part in (wait() for wait in waits):
+        whole.tokens.extend(part.tokens)
+        whole.logprobs.extend(part.logprobs)
+        whole.top_logprobs.extend(part.top_logprobs)
+    return whole

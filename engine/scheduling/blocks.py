@@ -3,15 +3,17 @@
 import hashlib
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from engine.request import Request
 
 
-def block_digests(request: Request, block_size: int, salt: bytes) -> list[bytes]:
-    """For each full block, a digest of the prompt up to its end, images included."""
+def block_digests(
+    request: Request, block_size: int, salt: bytes, more: Sequence[int] = ()
+) -> list[bytes]:
+    """For each full block, a digest of the prompt and `more` up to its end, images included."""
     state = hashlib.blake2b(digest_size=16, salt=salt)
-    prompt, images, digests = array("i", request.prompt), defaultdict(list), list[bytes]()
+    prompt, images, digests = array("i", [*request.prompt, *more]), defaultdict(list), list[bytes]()
     for start, image in request.images:
         images[start // block_size].append((start, image.digest))
     for end in range(block_size, len(prompt) + 1, block_size):

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from engine.config import Limits
 from engine.errors import CacheTooSmall
 from engine.scheduling.blocks import BlockPool
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.sequence import Sequence, Target
 from engine.step import Seated, Step
+
+Scored = list[tuple[Sequence, Target]]
 
 
 @dataclass
@@ -31,9 +33,9 @@ class Scheduler:
         self.stats = Stats()
         self._seats = list(range(limits.max_num_seqs))
 
-    def schedule(self) -> tuple[Step, list[Sequence]]:
-        """The next step, and the sequence behind each of its draws."""
-        step, drawn = Step(), list[Sequence]()
+    def schedule(self) -> tuple[Step, list[Sequence], Scored]:
+        """The next step, and what is behind each of its draws and scores."""
+        step, drawn, scored = Step(), list[Sequence](), Scored()
         budget, size = self.limits.max_num_batched_tokens, self.limits.block_size
         # This loop is most of the host's work in a step, so its common path makes no call.
         for sequence in self._candidates(step):
@@ -48,19 +50,17 @@ class Scheduler:
             if end - start > budget:
                 end = start + budget
             else:
-                step.draws.append(len(step.seats))
-                drawn.append(sequence)
                 sequence.length += 1
+                if sequence.targets is None:
+                    step.draws.append(len(step.seats))
+                    drawn.append(sequence)
             if in_flight:
                 step.tokens.append(~seat)
             else:
                 step.tokens += sequence.tokens[start:end]
             if start < sequence.prompt_length:
                 self._publish(sequence, start, min(end, sequence.prompt_length))
-                for at, image in sequence.request.images:
-                    if (first := max(at, start)) < (last := min(at + image.tokens, end)):
-                        row = len(step.tokens) - end + first
-                        step.images.append((row, image, first - at, last - at))
+                self._mark(sequence, start, end, step, scored)
             step.seats.append(seat)
             step.starts.append(start)
             step.counts.append(end - start)
@@ -69,7 +69,7 @@ class Scheduler:
                 break
         self.stats.steps += bool(step.counts)
         self.stats.peak_blocks = max(self.stats.peak_blocks, self.pool.size - self.pool.free)
-        return step, drawn
+        return step, drawn, scored
 
     def finish(self, sequence: Sequence) -> None:
         """A waiting sequence is only marked, and dropped when it reaches the front."""
@@ -91,6 +91,18 @@ class Scheduler:
             step.seated.append(seated)
             step.new_blocks.append((sequence.seat, 0, sequence.blocks[:]))
             yield sequence
+
+    @staticmethod
+    def _mark(sequence: Sequence, start: int, end: int, step: Step, scored: Scored) -> None:
+        """Notes the images and the scored tokens of the chunk that has just joined the step."""
+        shift, targets = len(step.tokens) - end, sequence.targets
+        for at, image in sequence.request.images:
+            if (first := max(at, start)) < (last := min(at + image.tokens, end)):
+                step.images.append((shift + first, image, first - at, last - at))
+        while targets and targets[0].position < end:
+            scored.append((sequence, target := targets.popleft()))
+            top = sequence.request.params.logprobs or 0
+            step.scores.append((shift + target.position, target.token, top))
 
     def _publish(self, sequence: Sequence, start: int, end: int) -> None:
         """Offers prompt blocks to this very step. A scheduled chunk is never taken back, and every
@@ -123,8 +135,9 @@ class Scheduler:
             if self.running:  # let them finish first
                 return None
             raise CacheTooSmall(sequence.request.id, sequence.length, self.pool.size * size)
-        # The last position is always computed: its logits are needed.
-        hits = self.pool.lookup(sequence.digests[: needed - 1])
+        # A hit ends before the first position whose logits are needed.
+        first = sequence.targets[0].position if sequence.targets else sequence.length - 1
+        hits = self.pool.lookup(sequence.digests[: first // size])
         # A spare block for each running sequence, or admitting would soon mean preempting.
         blocks = self.pool.acquire(hits, needed - len(hits), spare=len(self.running))
         if blocks is None:

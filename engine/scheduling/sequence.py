@@ -1,10 +1,20 @@
 """One sample of one request, from admission to its last token."""
 
 from array import array
+from collections import deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from engine import draws
 from engine.request import Request
+
+
+class Target(NamedTuple):
+    """A token to score, and the position whose logits do that."""
+
+    position: int
+    sample: int
+    token: int
 
 
 class Sequence:
@@ -30,11 +40,25 @@ class Sequence:
         self.tokens.extend(sampled)
         self.length = len(self.tokens)  # counts tokens still in flight too
         self.stop_tokens = params.stop_token_ids
-        self.needs_history = params.penalised
+        self.needs_history = params.penalised or request.guide is not None
+        self.targets: deque[Target] | None = None  # those not yet scheduled, if it is scored
+        self.samples = {sample}
         self.computed = 0  # positions whose KV is written, or will be by a step in flight
         self.blocks: list[int] = []
         self.seat: int | None = None  # set while running
         self.finished = False
+
+    def score(self, samples: list[int]) -> None:
+        """Makes it score these samples, whose tokens it holds but for each one's last."""
+        request, first, done = self.request, len(self.request.prompt) - 1, self.request.samples
+        targets = (
+            Target(first + index, sample, token)
+            for sample in samples
+            for index, token in enumerate((request.continuations or {})[sample])
+            if index >= len(done[sample])
+        )
+        self.targets, self.samples = deque(sorted(targets)), set(samples)
+        self.prompt_length, self.max_length = self.length, self.length + 1
 
     @property
     def in_flight(self) -> bool:

@@ -1,5 +1,6 @@
 """Tries rows, all of them or a sample, as a worker would."""
 
+import dataclasses
 import itertools
 import os
 import statistics
@@ -14,7 +15,7 @@ from pipeline.config import Config
 from pipeline.job import too_many_errors, wanted_columns
 from pipeline.prompts import PromptPlan
 from pipeline.sources import Source
-from pipeline.tasks.generate import Generate
+from pipeline.tasks import Record, Sample, Task
 
 SCAN_SECONDS = 12
 STRETCHES, STRETCH_ROWS = 64, 32  # neighbours are taken together, since they often share prefixes
@@ -39,14 +40,14 @@ class Survey:
         self._tried = 0
         self._failures: Counter[str] = Counter()
 
-    def describe(self, task: Generate, prompts: PromptPlan, tokenizer: Any) -> Iterator[str]:
+    def describe(self, task: Task, prompts: PromptPlan, tokenizer: Any) -> Iterator[str]:
         requests, errors = [], []
-        for index, (samples, records) in self._try(task, prompts):
+        for samples, records in self._try(task, prompts):
             self._tried += 1
             if samples:  # without its images, which are large
                 request = samples[0].request
                 marks = [int.from_bytes(image.digest) for _, image in request.images]
-                requests.append((Request(index, request.prompt, request.params), marks))
+                requests.append((dataclasses.replace(request, images=()), marks))
             else:
                 self._failures[records[0]["error_code"]] += 1
                 errors.append("  row {row_index}: {error_code}: {error}".format_map(records[0]))
@@ -65,25 +66,30 @@ class Survey:
     def verdict(self) -> str | None:
         return too_many_errors(self._failures, self._tried, self._config.max_error_rate)
 
-    def _try(self, task: Generate, prompts: PromptPlan) -> Iterator[tuple[int, Any]]:
+    def _try(self, task: Task, prompts: PromptPlan) -> Iterator[tuple[list[Sample], list[Record]]]:
         wanted = wanted_columns(self._config, prompts, self.columns)
-        size = IMAGE_STRETCH_ROWS if task.sees_images else STRETCH_ROWS
+        size = IMAGE_STRETCH_ROWS if task.model.sees_images else STRETCH_ROWS
         edges = sorted({self.rows * stretch // STRETCHES for stretch in range(STRETCHES + 1)})
         for start, end in itertools.pairwise(edges):
             rows = self._source.read(start, min(end, start + size), self.columns, wanted)
             for index, row in enumerate(rows.values, start):
-                folder = self._source.folder_of(index) if task.sees_images else Path()
-                yield index, task.start(index, row, folder)
+                folder = self._source.folder_of(index) if task.model.sees_images else Path()
+                yield task.start(index, row, folder)
 
     def _tokens(self, requests: list[tuple[Request, list[int]]], scale: float) -> Iterator[str]:
         lengths = [len(request.prompt) for request, _ in requests]
-        answers = [(r.params.max_tokens or 0, r.params.n) for r, _ in requests]
-        self.longest = max(n + tokens for n, (tokens, _) in zip(lengths, answers, strict=True))
+        answers = [
+            [*map(len, r.continuations.values())]
+            if r.continuations
+            else [r.params.max_tokens or 0] * r.params.n
+            for r, _ in requests
+        ]
+        self.longest = max(n + max(tokens) for n, tokens in zip(lengths, answers, strict=True))
         yield (
             f"Prompt tokens: {sum(lengths) * scale:,.0f}; from {min(lengths):,} to "
             f"{max(lengths):,} in a row, with a median of {statistics.median(lengths):,.0f}."
         )
-        yield f"Completion tokens: at most {sum(t * n for t, n in answers) * scale:,.0f}."
+        yield f"Completion tokens: at most {sum(map(sum, answers)) * scale:,.0f}."
         # Each prompt needs only what it does not share with the one sorted before it.
         ordered = sorted((marks, list(request.prompt)) for request, marks in requests)
         shared = sum(

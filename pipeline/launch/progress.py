@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Iterator
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from pipeline.commands import gib
@@ -43,12 +43,13 @@ class Progress:
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
+        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
         self._bar = tqdm(
             total=self._store.manifest.rows,
             initial=self._store.rows_done,
-            bar_format=BAR if sys.stderr.isatty() else PLAIN,
-            file=sys.stderr if sys.stderr.isatty() else Lines(),
-            mininterval=0.5 if sys.stderr.isatty() else PLAIN_SECONDS,
+            bar_format=BAR if watched else PLAIN,
+            file=None if watched else Lines(),
+            mininterval=0.5 if watched else PLAIN_SECONDS,
             maxinterval=math.inf,
             miniters=0,
             smoothing=0,

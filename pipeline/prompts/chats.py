@@ -4,11 +4,11 @@ from typing import Any
 
 from pipeline.config import Prompt
 from pipeline.errors import RowError
-from pipeline.model import token_ids
 from pipeline.prompts.images import source_of
 
 Message = dict[str, Any]  # its content is text, and any images are listed under IMAGES
 IMAGES = "image sources"
+REASONING_START, REASONING_END = "<think>", "</think>"
 
 
 def clean_chat(chat: list[Any]) -> list[Message]:
@@ -33,16 +33,29 @@ def with_images(chat: list[Message], sources: list[Any], token: str) -> tuple[li
     return chat, [next(spare) if source is None else source for source in parts]
 
 
-def apply_chat_template(
-    settings: Prompt, tokenizer: Any, chat: list[Message], in_parts: bool
-) -> list[int]:
+def split_answer(value: str | list[Any]) -> tuple[str | list[Any], list[str]]:
+    """A chat without the assistant's last message, and that message's text. Else no text."""
+    if not (isinstance(value, list) and isinstance(value[-1], dict)):
+        return value, []
+    last = _message(len(value), _without_nulls(value[-1]))
+    if last["role"] != "assistant" or len(value) == 1:
+        raise RowError("bad_row", "a chat to score must end with the assistant's answer to it")
+    return value[:-1], [last["content"]]
+
+
+def reasoning_is_open(text: str) -> bool:
+    return text.rfind(REASONING_START) > text.rfind(REASONING_END)
+
+
+def render_chat(
+    settings: Prompt, tokenizer: Any, chat: list[Message], in_parts: bool, tools: Any = None
+) -> str:
     if settings.system is not None and chat[0]["role"] != "system":
         chat = [{"role": "system", "content": settings.system}, *chat]
     options = {"add_generation_prompt": True, "chat_template": settings.chat_template}
-    options |= settings.chat_template_kwargs
+    options |= settings.chat_template_kwargs | ({"tools": tools} if tools else {})
     chat = list(map(_in_parts, chat)) if in_parts else chat
-    text = tokenizer.apply_chat_template(chat, tokenize=False, **options)
-    return token_ids(tokenizer, text, bool(settings.add_special_tokens))
+    return tokenizer.apply_chat_template(chat, tokenize=False, **options)
 
 
 def _in_parts(message: Message) -> Message:

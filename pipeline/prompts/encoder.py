@@ -2,29 +2,30 @@
 
 import contextlib
 import functools
-import json
 import logging
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, cast
 
 from engine import Image
 from pipeline.config import Prompt
 from pipeline.errors import RowError
 from pipeline.model import token_ids
 from pipeline.prompts import images
-from pipeline.prompts.chats import IMAGES, Message, apply_chat_template, clean_chat, with_images
 from pipeline.prompts.plan import PromptPlan
-from pipeline.prompts.template import Template
+from pipeline.prompts.renderer import Draft, Renderer
 
 log = logging.getLogger(__name__)
 
 Build = Callable[[list[str]], list[int]]
+Fitted = tuple[int, list[int], list[list[int]]]  # the uncut length, the prompt, it with each ending
 
 
 class Encoded(NamedTuple):
     ids: list[int]
     truncated: int  # the number that were cut
-    images: tuple[tuple[int, Image], ...] = ()
+    images: tuple[tuple[int, Image], ...]
+    endings: list[list[int]]
 
 
 class PromptEncoder:
@@ -38,35 +39,98 @@ class PromptEncoder:
     ) -> None:
         """`vision` is the model's image processor, if it has one."""
         self._vision = vision
-        self._image_token = vision and tokenizer.convert_ids_to_tokens(vision.placeholder)
         self._settings = settings
         self._plan = plan
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._template = None if plan.template is None else Template(plan.template, plan.names)
         self._left = settings.truncate == "left"
         self._bos = tokenizer.bos_token_id
         self._warned_of_bos = False
+        self._ahead: dict[tuple[str, bool], list[int]] = {}
+        image_token = vision and tokenizer.convert_ids_to_tokens(vision.placeholder)
+        self._renderer = Renderer(settings, plan, tokenizer, image_token)
+        self.value = self._renderer.value
+        self.adds_bos = self._tokenise("a", chat=False)[0] == self._bos
 
     def encode(
-        self, row: dict[str, Any], limit: int, read: Callable[[str], bytes | str]
+        self,
+        row: dict[str, Any],
+        value: str | list[Any],
+        limit: int,
+        read: Callable[[str], bytes | str],
+        endings: Sequence[str] = (),
     ) -> Encoded:
-        """At most `limit` ids. `read` gives the file that a path in the row names."""
-        value = self._value(row)
+        """At most `limit` ids, with any one ending. `read` gives the file that a path names.
+
+        Each ending is tokenised together with the prompt, and its tokens are those from the first
+        at which any of them parts from the prompt's own.
+        """
         sources = images.sources_in(row.get(self._plan.images)) if self._plan.images else []
-        pieces, build, sources = self._pieces(row, value, sources)
+        draft = None if _is_ids(value) else self._renderer.draft(row, value, sources)
+        sources = draft.images if draft else sources
         cropped = self._vision.crop(images.decode(sources, read)) if sources else []
         extra = sum(image.tokens - 1 for image in cropped)  # until now, each has one token
-        whole, room = build(pieces or []), max(1, limit - extra)
-        if pieces is None:
-            ids = self._cut_ids(whole, room)
+        room = max(1, limit - extra)
+        if draft:
+            length, ids, wholes = self._from_text(draft, endings, room)
         else:
-            ids = self._cut_text(whole, pieces, build, room)
-        self._check(ids, len(whole) + extra, len(ids) + extra > limit, limit)
-        if not self._vision:
-            return Encoded(ids, len(whole) - len(ids))
-        expanded, placed = images.expand(ids, self._vision.placeholder, cropped)
-        return Encoded(expanded, len(whole) - len(ids), placed)
+            length, ids, wholes = self._from_ids(cast(list[int], value), endings, room)
+        longest = max(wholes, key=len)
+        self._check(longest, length + extra, len(longest) + extra > limit, limit)
+        tails = [whole[len(ids) :] for whole in wholes]
+        placed: tuple[tuple[int, Image], ...] = ()
+        if self._vision:
+            ids, placed = images.expand(ids, self._vision.placeholder, cropped)
+        return Encoded(ids, length - len(longest), placed, tails)
+
+    def _from_text(self, draft: Draft, endings: Sequence[str], room: int) -> Fitted:
+        tokenise = functools.cache(functools.partial(self._tokenise, chat=draft.chat))
+        text = ""
+
+        def wholes() -> list[list[int]]:
+            return [tokenise(text + ending) for ending in endings or [""]]
+
+        def build(pieces: list[str]) -> list[int]:
+            nonlocal text
+            text = draft.render(pieces)
+            return max(wholes(), key=len)
+
+        uncut = build(draft.pieces)
+        self._cut_text(uncut, draft.pieces, build, room)
+        # Space at the prompt's end belongs to the word after it, as in lm-evaluation-harness.
+        ids = os.path.commonprefix([tokenise(text.rstrip()), *wholes()]) if endings else wholes()[0]
+        return len(uncut), list(ids), wholes()
+
+    def _from_ids(self, ids: list[int], endings: Sequence[str], room: int) -> Fitted:
+        tails = [token_ids(self._tokenizer, ending, False) for ending in endings] or [[]]
+        longest = max(map(len, tails))
+        kept = self._cut_ids(ids, max(1, room - longest))
+        return len(ids) + longest, kept, [kept + tail for tail in tails]
+
+    def look_ahead(self, rows: Iterable[dict[str, Any]], endings: Sequence[str] = ("",)) -> None:
+        """Tokenises these rows' texts in one call, for `encode` to find. That uses every core, and
+        gives up the GIL once: getting it back can take longer than a row does."""
+        texts: dict[bool, list[str]] = {False: [], True: []}
+        for row in rows if self._tokenizer.is_fast and not self._vision else ():
+            with contextlib.suppress(RowError):
+                if not _is_ids(value := self.value(row)):
+                    draft = self._renderer.draft(row, value, [])
+                    text = draft.render(draft.pieces)
+                    texts[self._special(draft.chat)] += [text + ending for ending in endings]
+        self._ahead = {}
+        for special, batch in texts.items():
+            if batch:
+                core = self._tokenizer.backend_tokenizer
+                found = core.encode_batch_fast(batch, add_special_tokens=special)
+                self._ahead |= {(t, special): e.ids for t, e in zip(batch, found, strict=True)}
+
+    def _tokenise(self, text: str, chat: bool) -> list[int]:
+        special = self._special(chat)
+        return self._ahead.get((text, special)) or token_ids(self._tokenizer, text, special)
+
+    def _special(self, chat: bool) -> bool:
+        wanted = self._settings.add_special_tokens
+        return not chat if wanted is None else wanted
 
     def _check(self, ids: list[int], length: int, too_long: bool, limit: int) -> None:
         if not ids:
@@ -85,74 +149,15 @@ class PromptEncoder:
                 "prompt.chat=false prompt.add_special_tokens=false."
             )
 
-    def _value(self, row: dict[str, Any]) -> str | list[Any]:
-        column = self._plan.column or ""
-        value = self._template.render(row) if self._template else row.get(column)
-        if column.casefold() == "messages" and isinstance(value, str):  # as a CSV must hold them
-            with contextlib.suppress(ValueError, RecursionError):
-                value = chat if isinstance(chat := json.loads(value), list) else value
-        if value is None or value in ("", []):
-            raise RowError("bad_row", f"the prompt is {'missing' if value is None else 'empty'}")
-        if not isinstance(value, str | list):
-            kind = type(value).__name__
-            raise RowError("bad_row", f"the prompt is {kind}, not text, a chat or token ids")
-        return value
-
-    def _pieces(
-        self, row: dict[str, Any], value: str | list[Any], sources: list[Any]
-    ) -> tuple[list[str] | None, Build, list[Any]]:
-        """The texts that truncation may shorten, what makes a prompt of them, and its images."""
-        if isinstance(value, list) and all(type(item) is int for item in value):
-            return None, lambda _: value, sources
-        if isinstance(value, list):
-            chat = clean_chat(value)
-            if self._vision:
-                chat, sources = with_images(chat, sources, self._image_token)
-            elif any(IMAGES in message for message in chat):
-                raise RowError("bad_row", "the chat has an image, but the model takes only text")
-            spoken = [i for i, message in enumerate(chat) if message["role"] != "system"]
-
-            def build(texts: list[str]) -> list[int]:
-                new = dict(zip(spoken, texts, strict=True))
-                return self._chat(
-                    [m | {"content": new.get(i, m["content"])} for i, m in enumerate(chat)]
-                )
-
-            return [chat[i]["content"] for i in spoken], build, sources
-        template, column = self._template, self._plan.truncate_column
-        text = functools.partial(self._text, sources)
-        if template is None or column is None:
-            return [value], lambda texts: text(texts[0]), sources
-        if not isinstance(row.get(column), str):
-            return [], lambda _: text(value), sources
-        return [row[column]], lambda texts: text(template.render(row | {column: texts[0]})), sources
-
-    def _text(self, sources: list[Any], text: str) -> list[int]:
-        if self._plan.chat:
-            chat = [{"role": "user", "content": text}]
-            return self._chat(with_images(chat, sources, self._image_token)[0] if sources else chat)
-        special = self._settings.add_special_tokens is not False
-        return token_ids(self._tokenizer, text, special)
-
-    def _chat(self, chat: list[Message]) -> list[int]:
-        if not self._plan.chat:
-            raise RowError("bad_row", "the prompt is a chat, but no chat template is in use")
-        try:
-            return apply_chat_template(self._settings, self._tokenizer, chat, bool(self._vision))
-        except Exception as error:  # the template is a program, and can raise anything
-            raise RowError("bad_row", f"the chat template failed: {error}") from None
-
     def _cut_ids(self, ids: list[int], limit: int) -> list[int]:
         if len(ids) <= limit or self._settings.truncate == "error":
             return ids
         kept = int(ids[0] == self._bos) if self._left else limit
         return ids[:kept] + ids[len(ids) - limit + kept :]
 
-    def _cut_text(self, ids: list[int], pieces: list[str], build: Build, limit: int) -> list[int]:
+    def _cut_text(self, ids: list[int], pieces: list[str], build: Build, limit: int) -> None:
         """Shortens the text and builds the prompt again, so that no markup is ever cut."""
-        if self._settings.truncate == "error":
-            return ids
-        while len(ids) > limit and any(pieces):
+        while self._settings.truncate != "error" and len(ids) > limit and any(pieces):
             excess = len(ids) - limit
             for index in range(len(pieces))[:: 1 if self._left else -1]:
                 if excess > 0:
@@ -160,7 +165,6 @@ class PromptEncoder:
                     excess -= removed
             if any(pieces):
                 ids = build(pieces)
-        return ids
 
     def _shorten(self, text: str, tokens: int) -> tuple[str, int]:
         spans = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
@@ -170,3 +174,7 @@ class PromptEncoder:
         if self._left:
             return text[max(1, spans[tokens - 1][1]) :], tokens
         return text[: min(len(text) - 1, spans[-tokens][0])], tokens
+
+
+def _is_ids(value: str | list[Any]) -> bool:
+    return isinstance(value, list) and all(type(item) is int for item in value)

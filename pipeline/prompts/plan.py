@@ -1,5 +1,7 @@
 """Decides, once for the job and before any weights load, how rows become prompts."""
 
+import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,12 +9,16 @@ from typing import Any
 import pyarrow as pa
 from jinja2 import TemplateSyntaxError
 
-from pipeline.config import Prompt
+from pipeline import openai_batch
+from pipeline.config import Config, Prompt
 from pipeline.errors import JobError
-from pipeline.prompts.chats import apply_chat_template
+from pipeline.prompts.chats import REASONING_END, reasoning_is_open, render_chat
+from pipeline.prompts.fewshot import SHOTS, Shots
 from pipeline.prompts.images import detect_column
 from pipeline.prompts.template import template_names
 from pipeline.sources import Columns
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,13 +29,17 @@ class PromptPlan:
     truncate_column: str | None
     chat: bool
     images: str | None = None  # their column
+    answers: str | None = None  # the column of continuations or choices
+    shots: Shots | None = None
+    batch: bool = False  # the rows are lines of an OpenAI Batch file
 
     @property
     def columns(self) -> set[str]:
-        return {*self.names.values(), *filter(None, [self.images])}
+        return {*self.names.values(), *filter(None, [self.images, self.answers])}
 
     def __str__(self) -> str:
         origin = f"the column {self.column!r}" if self.template is None else "the template"
+        origin = "OpenAI Batch requests" if self.batch else origin
         origin += f" and the images in {self.images!r}" if self.images else ""
         return f"{origin}, {'through the' if self.chat else 'with no'} chat template"
 
@@ -45,24 +55,54 @@ def read_template(settings: Prompt) -> str | None:
 
 
 def plan_prompts(
-    settings: Prompt, template: str | None, columns: Columns, tokenizer: Any, sees_images: bool
+    config: Config,
+    template: str | None,
+    columns: Columns,
+    tokenizer: Any,
+    sees_images: bool = False,
+    shots: Shots | None = None,
 ) -> PromptPlan:
+    settings, answers = config.prompt, _answers(config, columns)
     if settings.images and not sees_images:
         raise JobError("prompt.images is set, but this model takes only text.")
     images = settings.images or (detect_column(columns) if sees_images else None)
     images = images and columns.find(images, "prompt.images")
-    if template is None:
-        column = columns.find(settings.column or _detect(columns, images), "prompt.column")
+    if shots and template is None:
+        raise JobError("fewshot.n needs a prompt.template that uses shots.")
+    if batch := openai_batch.is_batch(config, columns.schema.names):
+        names = {name: name for name in openai_batch.COLUMNS if name in columns.schema.names}
+        column, kind = "body", None
+    elif template is None:
+        column = columns.find(settings.column or _detect(columns, images, answers), "prompt.column")
         names, kind = {column: column}, _kind(columns.schema.field(column))
     else:
-        column, names, kind = None, template_names(template, columns), "text"
+        column, kind = None, "text"
+        names = template_names(template, columns, {SHOTS} if shots else set())
+        if shots and shots.match:
+            names[shots.match] = columns.find(shots.match, "fewshot.match")
 
     cut = settings.truncate_column
     if cut and (cut := columns.find(cut, "prompt.truncate_column")) not in names.values():
         raise JobError(f"prompt.truncate_column is {cut!r}, which the prompt does not use.")
+    if chat := _uses_chat(config, tokenizer, column, kind, bool(images)):
+        _try_chat_template(config, tokenizer, sees_images, strict=kind == "text")
+    return PromptPlan(column, template, names, cut, chat, images, answers, shots, batch)
 
+
+def _answers(config: Config, columns: Columns) -> str | None:
+    settings = config.prompt
+    if settings.continuation_column:
+        return columns.find(settings.continuation_column, "prompt.continuation_column")
+    if config.task.name == "choose" and not settings.choices:
+        return columns.find(settings.choices_column or "choices", "prompt.choices_column")
+    return None
+
+
+def _uses_chat(
+    config: Config, tokenizer: Any, column: str | None, kind: str | None, has_images: bool
+) -> bool:
+    settings = config.prompt
     has_template = bool(settings.chat_template or tokenizer.chat_template)
-    chat = has_template and kind != "ids" if settings.chat == "auto" else settings.chat
     needs_chat = {
         "prompt.chat=true": settings.chat is True,
         f"The column {column!r}, which holds chats,": kind == "chat",
@@ -80,9 +120,9 @@ def plan_prompts(
                 f"{reason} needs a chat template, and this tokenizer has none. Use a chat model, "
                 "or set prompt.chat_template."
             )
-    if chat:
-        _try_chat_template(settings, tokenizer, sees_images, strict=kind == "text")
-    return PromptPlan(column, template, names, cut, chat, images)
+        return True
+    usual = config.task.name == "generate" or has_images
+    return settings.chat == "auto" and has_template and kind != "ids" and usual
 
 
 def _kind(field: pa.Field) -> str | None:
@@ -94,11 +134,11 @@ def _kind(field: pa.Field) -> str | None:
     return "text" if item in (pa.string(), pa.large_string(), pa.string_view()) else None
 
 
-def _detect(columns: Columns, images: str | None) -> str:
+def _detect(columns: Columns, *taken: str | None) -> str:
     names = columns.schema.names
     found = [name for name in names if name.strip().casefold() in ("prompt", "messages")]
     found = found or [
-        field.name for field in columns.schema if _kind(field) and field.name != images
+        field.name for field in columns.schema if _kind(field) and field.name not in taken
     ]
     if len(found) != 1:
         raise JobError(
@@ -108,13 +148,33 @@ def _detect(columns: Columns, images: str | None) -> str:
     return found[0]
 
 
-def _try_chat_template(settings: Prompt, tokenizer: Any, in_parts: bool, strict: bool) -> None:
+def _try_chat_template(config: Config, tokenizer: Any, in_parts: bool, strict: bool) -> None:
     """Text prompts all make this same chat, so for them any failure would be every row's."""
+    settings = config.prompt
     try:
-        apply_chat_template(settings, tokenizer, [{"role": "user", "content": "Hello"}], in_parts)
+        text = render_chat(settings, tokenizer, [{"role": "user", "content": "Hello"}], in_parts)
     except Exception as error:  # the template is a program, and can raise anything
         if strict or isinstance(error, TemplateSyntaxError):
             raise JobError(
                 f"The chat template fails: {error}. See prompt.system, prompt.chat_template and "
                 "prompt.chat_template_kwargs."
             ) from None
+        return
+    source = str(settings.chat_template or tokenizer.chat_template)
+    switch = next(iter(re.findall(r"\b\w*thinking\b", source)), "enable_thinking")
+    by_default = "enable_thinking" in source and REASONING_END not in text
+    sampling, reasons = config.sampling, reasoning_is_open(text) or by_default
+    if config.task.name != "generate":
+        risk = "the scored text stands where its reasoning would"
+    elif sampling.json_schema or sampling.regex:
+        risk = "the schema or regex applies to its reasoning too"
+    elif set(sampling.stop) - {REASONING_END}:
+        risk = "sampling.stop can end it before it answers"
+    else:
+        return
+    if reasons:
+        log.warning(
+            "Warning: this chat template lets the model reason first, so %s. To turn that off, set "
+            "prompt.chat_template_kwargs.%s=false.",
+            *(risk, switch),
+        )

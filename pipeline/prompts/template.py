@@ -30,13 +30,16 @@ JINJA = ImmutableSandboxedEnvironment(
 JINJA.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 
-def template_names(source: str, columns: Columns) -> dict[str, str]:
-    """The column behind each name that a template can use."""
+def template_names(source: str, columns: Columns, given: set[str]) -> dict[str, str]:
+    """The column behind each name that a template can use. It must use those `given` too."""
     try:
         JINJA.from_string(source)  # finds unknown filters too
         used = meta.find_undeclared_variables(JINJA.parse(source))
     except TemplateSyntaxError as error:
         raise JobError(f"prompt.template, line {error.lineno}: {error.message}") from None
+    if unused := given - used:
+        raise JobError(f"fewshot.n is set, but prompt.template does not use {min(unused)}.")
+    used -= given
     every = {name: name for name in columns.schema.names}
     if not used:
         raise JobError(
@@ -53,7 +56,7 @@ class Template:
         self._template = JINJA.from_string(source)
         self._names = names
 
-    def render(self, row: dict[str, Any]) -> str:
+    def render(self, row: dict[str, Any], given: dict[str, Any]) -> str:
         values = {
             name: _Null(f"the column {column!r} is null")
             if row.get(column) is None
@@ -61,6 +64,6 @@ class Template:
             for name, column in self._names.items()
         }
         try:
-            return self._template.render({WHOLE_ROW: values} | values)
+            return self._template.render({WHOLE_ROW: values} | values | given)
         except Exception as error:  # the template is a program, and can raise anything
             raise RowError("bad_row", f"prompt.template failed: {error}") from None

@@ -10,7 +10,7 @@ from pipeline.config import Config
 from pipeline.errors import JobError, suggest
 from pipeline.sources.records import READERS, RecordSource
 from pipeline.sources.source import Columns, Row, Rows, Source, match_column
-from pipeline.sources.tables import ParquetSource
+from pipeline.sources.tables import ParquetSource, RunSource
 from pipeline.sources.text import suffix_of
 
 __all__ = ["Columns", "Row", "Rows", "Source", "match_column", "open_source"]
@@ -32,6 +32,9 @@ def open_source(config: Config, commit: str | None = None) -> Source:
 
         _refuse(config, "a saved dataset", "subset", "data_revision")
         return SavedDataset(path, config.split)
+    if (path / "_run/manifest.json").is_file():
+        _refuse(config, "a run", "split", "subset", "data_revision")
+        return RunSource(path)
     hub_like = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", data) and suffix_of(path) not in SUFFIXES
     if hub_like and not path.exists():
         from pipeline.sources.hub import open_hub_dataset

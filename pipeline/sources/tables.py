@@ -1,5 +1,6 @@
 """Sources that are already Arrow tables. Their columns keep their types."""
 
+import json
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.errors import JobError
+from pipeline.errors import JobError, RowError
 from pipeline.sources.source import Columns, Row, Rows, Source, match_column
 
 BATCH_ROWS = 256
+SAVED_INPUTS = "_inputs"  # the folder for tables that were given in memory
 
 
 class TableSource(Source):
@@ -69,7 +71,7 @@ class ParquetSource(TableSource):
     def batches(self, start: int) -> Iterator[tuple[int, pa.Table]]:
         first = 0
         for path in self.files:
-            self._folders[first] = path.parent
+            self._folders[first] = Path.cwd() if path.parent.name == SAVED_INPUTS else path.parent
             try:
                 # A small buffer, or each row group would be read whole.
                 with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
@@ -83,3 +85,24 @@ class ParquetSource(TableSource):
                         first = end
             except (OSError, pa.ArrowException) as error:
                 raise JobError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+class RunSource(ParquetSource):
+    """The results of a finished run. Rows that failed there fail here too."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(sorted(folder.glob("part-*.parquet")))
+        units = len(json.loads((folder / "_run/manifest.json").read_bytes())["cuts"]) - 1
+        if len(self.files) != units or not (folder / "_SUCCESS").exists():
+            raise JobError(f"The run in {folder} is incomplete. Finish it before using it as data.")
+
+    def read(self, start: int, stop: int, columns: Columns, wanted: Sequence[str]) -> Rows:
+        rows = super().read(start, stop, columns, wanted)
+        errors = rows.table.select(["error_code", "error"]).to_pylist()
+        values = [
+            RowError("upstream_error", "{error_code}: {error}".format_map(e))
+            if e["error_code"]
+            else row
+            for row, e in zip(rows.values, errors, strict=True)
+        ]
+        return Rows(values, rows.table)

@@ -1,9 +1,14 @@
 """What a run's folder holds. Looking changes nothing, so it is safe during a run."""
 
+import json
 import os
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from pipeline.errors import JobError
 from pipeline.store.disk import Disk
@@ -12,6 +17,7 @@ from pipeline.store.parts import DamagedPart, Footer, part_name, read_footer
 from pipeline.store.spills import Spill, Spills
 
 SUCCESS = "_SUCCESS"
+DECODED_ROWS = 256  # at a time
 
 
 class NoRun(JobError, FileNotFoundError):
@@ -56,6 +62,25 @@ class Contents:
     def paths(self) -> list[Path]:
         """Of the sound parts. Each is contiguous and sorted, so this is the input's order."""
         return [self.disk.root / part_name(unit) for unit in sorted(self.parts)]
+
+    def row_groups(self) -> Iterator[pa.Table]:
+        for path in self.paths:
+            try:
+                with pq.ParquetFile(path, page_checksum_verification=True) as part:
+                    yield from map(part.read_row_group, range(part.num_row_groups))
+            except (OSError, pa.ArrowException) as error:
+                raise JobError(
+                    f"{path} is damaged ({error}). Repeat the run with checkpoint.verify=true."
+                ) from None
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Every row, in order, with the columns that are stored as JSON text decoded."""
+        manifest = self.manifest
+        as_json = [new for new, name in manifest.carried.items() if name in manifest.json_columns]
+        for table in self.row_groups():
+            for batch in table.to_batches(DECODED_ROWS):
+                for row in batch.to_pylist():
+                    yield row | {name: json.loads(row[name] or "null") for name in as_json}
 
     def saved_tokens(self) -> int:
         """In spills."""

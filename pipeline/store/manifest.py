@@ -42,6 +42,7 @@ class Manifest(BaseModel, frozen=True):
     versions: dict[str, str]
     dtype: str
     chat: bool
+    batch: bool = False  # the input is an OpenAI Batch file
     input_schema: Schema
     json_columns: list[str]
     output_schema: Schema

@@ -1,1 +1,9 @@
 """What is asked of the engine for a row, and what is stored of its answer."""
+
+from pipeline.tasks.generate import Generate
+from pipeline.tasks.score import Choose, Score
+from pipeline.tasks.task import Record, Sample, Task
+
+__all__ = ["TASKS", "Record", "Sample", "Task"]
+
+TASKS: dict[str, type[Task]] = {"generate": Generate, "score": Score, "choose": Choose}

@@ -5,6 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from pipeline import openai_batch
 from pipeline.config import Config
 from pipeline.sources import Columns
 
@@ -19,16 +20,20 @@ RESULTS = {
     "completion_tokens": pa.int32(),
     "truncated_tokens": pa.int32(),
     "logprob": pa.float64(),
+    "tokens": pa.list_(pa.string()),
     "token_logprobs": pa.list_(pa.float64()),
     "top_logprobs": pa.list_(pa.list_(TOP_LOGPROB)),
+    "is_greedy": pa.bool_(),
+    "choice": pa.string(),
+    "choice_index": pa.int32(),
+    "choice_logprobs": pa.list_(pa.float64()),
+    "choice_token_counts": pa.list_(pa.int32()),
     "error_code": pa.string(),
     "error": pa.string(),
     "request_hash": pa.string(),
 }
 SMALL_BYTES = 2**31 - 1  # a reader that joins more text than this needs 64-bit offsets
-# Some are held for scoring tasks, so that an input column has one name under every task.
-RESERVED = {*INDEXES, *RESULTS, "is_greedy", "choice", "choice_index"}
-RESERVED |= {"choice_logprobs", "choice_token_counts"}
+RESERVED = {*INDEXES, *RESULTS}  # under every task, so that an input column has one name in all
 
 
 @dataclass(frozen=True)
@@ -42,20 +47,24 @@ class OutputColumns:
         keep = names if config.keep_columns is None else config.keep_columns
         stored = {inputs.find(name, "keep_columns") for name in keep if names}
         stored -= {inputs.find(name, "drop_columns") for name in config.drop_columns if names}
+        if batch := openai_batch.is_batch(config, names):
+            stored |= {"custom_id", "url"}  # the export needs them
+        reserved = RESERVED if batch else RESERVED - {"tokens"}
         carried: dict[str, str] = {}
         for name in filter(stored.__contains__, names):
             new = name
             # In any letter case, since SQL would take Completion for completion.
-            while new.casefold() in RESERVED or (new != name and new in {*names, *carried}):
+            while new.casefold() in reserved or (new != name and new in {*names, *carried}):
                 new = f"input_{new}"
             carried[new] = name
 
-        results, sampling = dict(RESULTS), config.sampling
-        if "logprobs" not in sampling.from_columns:
-            if not sampling.logprobs:
-                del results["top_logprobs"]
-            if sampling.logprobs is None:
-                del results["token_logprobs"]
+        task, logprobs = config.task.name, config.sampling.logprobs
+        per_row = batch or "logprobs" in config.sampling.from_columns
+        present = {name: task == "choose" for name in RESULTS if name.startswith("choice")}
+        present |= {"is_greedy": task == "score", "tokens": batch}
+        present |= {"token_logprobs": per_row or logprobs is not None}
+        present |= {"top_logprobs": per_row or bool(logprobs)}
+        results = {name: kind for name, kind in RESULTS.items() if present.get(name, True)}
         types = {new: inputs.schema.field(name).type for new, name in carried.items()}
         types = INDEXES | types | results
         if most_bytes > SMALL_BYTES:

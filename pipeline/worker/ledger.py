@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from engine import Numerics, Output, Request
+from pipeline.sources import Row
 from pipeline.store.parts import encode_part
 from pipeline.store.spills import Spill
-from pipeline.tasks.generate import Generate, Record, Sample
+from pipeline.tasks import Record, Sample, Task
 from pipeline.worker.messages import Start, Tally, Unit, Update
 
 HERE = Path()
@@ -25,21 +26,24 @@ class OpenUnit:
         self.rows_done = 0
         self.failures: Counter[str] = Counter()
 
+    def row(self, index: int) -> Row:
+        return self.unit.rows.values[index - self.unit.span[0]]
+
 
 class OpenRow:
     """The feeding thread makes it, and then hands it to the ledger."""
 
-    def __init__(self, unit: OpenUnit, index: int, task: Generate) -> None:
-        rows, at = unit.unit.rows, index - unit.unit.span[0]
-        folder = rows.folders[at] if rows.folders else HERE
-        samples, self.records = task.start(index, rows.values[at], folder)
+    def __init__(self, unit: OpenUnit, index: int, task: Task) -> None:
+        folders = unit.unit.rows.folders
+        folder = folders[index - unit.unit.span[0]] if folders else HERE
+        samples, self.records = task.start(index, unit.row(index), folder)
         self.unit = unit
         self.index = index
         self.unfinished = dict(enumerate(samples))
         self.resumed_tokens = 0
         self.reused: list[list[dict[str, Any]]] = []  # the numerics of each copied result
 
-    def restore(self, task: Generate, earlier: dict[str, Record]) -> Request | None:
+    def restore(self, task: Task, earlier: dict[str, Record]) -> Request | None:
         """Takes what earlier runs and spills have, and returns a request for the rest."""
         for number, sample in list(self.unfinished.items()):
             digest, record = sample.trace.request_hash, None
@@ -48,7 +52,8 @@ class OpenRow:
                 record = sample.record | earlier[digest]
                 self.reused.append(record.pop("numerics"))
             elif trace and trace.request_hash == digest:
-                record = task.resume(sample, trace)
+                sample.trace = trace
+                record = task.finish(sample)
                 self.resumed_tokens += len(trace.token_ids)
             if record:
                 self.records.append(record)
@@ -62,7 +67,7 @@ class OpenRow:
 class Ledger:
     """Changed by one thread only."""
 
-    def __init__(self, start: Start, task: Generate, numerics: Numerics) -> None:
+    def __init__(self, start: Start, task: Task, numerics: Numerics) -> None:
         self.tally = Tally()
         self.parts: dict[int, bytes] = {}  # finished, and not yet in an update
         self.running: dict[SampleId, tuple[OpenRow, Sample]] = {}
@@ -133,7 +138,7 @@ class Ledger:
             unit.failures[failure["error_code"]] += 1
             if not tally.first_error and failure["error_code"] != "skipped":
                 tally.first_error = "row {row_index}: {error}".format_map(failure)
-        unit.records += row.records
+        unit.records += self._task.combine(row.records)
         unit.rows_done += 1
         if unit.rows_done == len(unit.unit.span):
             tally.rows += unit.rows_done

@@ -6,13 +6,11 @@ tokenizer or for Parquet.
 
 import gc
 import logging
-import os
 import resource
 import sys
 import threading
 import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,7 +20,7 @@ from typing import Any
 from engine import CacheTooSmall, Engine, Output, Request
 from pipeline.errors import JobError
 from pipeline.model import load_tokenizer
-from pipeline.tasks.generate import Generate
+from pipeline.tasks import TASKS
 from pipeline.worker.ledger import Ledger, OpenRow, OpenUnit, SampleId
 from pipeline.worker.link import Link
 from pipeline.worker.messages import Drop, Hungry, Lookup, Read, Ready, Save, Start, Trying
@@ -31,7 +29,7 @@ from pipeline.worker.ordering import by_prefix
 # Samples ordered together. The first window is small, so that the engine starts soon.
 FIRST_WINDOW, WINDOW = 512, 8192
 IMAGE_ROWS = 32  # prepared at a time, and waiting in the engine: one's crops can take 16 MB
-MOST_THREADS = 4
+TOKENISED_ROWS = 256  # in one call
 REPORT_SECONDS = 0.5
 
 
@@ -62,13 +60,11 @@ class Replica:
         tokenizer = load_tokenizer(
             model.tokenizer_folder, job.config.trust_remote_code, model.sees_images
         )
-        self._task = Generate(job.config, model, job.prompts, tokenizer, self._read)
+        self._task = TASKS[job.config.task.name](
+            job.config, model, job.prompts, tokenizer, self._read
+        )
         self._ledger = Ledger(start, self._task, self._engine.numerics)
         self._answers: SimpleQueue[Any] = SimpleQueue()  # to what the feeding thread asks
-        self._reading = threading.Lock()
-        # Tokenisers and image decoders release the GIL.
-        self._threads = min(MOST_THREADS, int(os.environ.get("OMP_NUM_THREADS", 1)))
-        self._pool = ThreadPoolExecutor(self._threads)
         self._requests: deque[Request] = deque()
         self._aborts: deque[SampleId] = deque()
         self._changed = threading.Condition()  # of the length of `_requests`
@@ -131,9 +127,13 @@ class Replica:
             self._prepare(places[first : first + self._most_rows])
 
     def _prepare(self, places: list[tuple[OpenUnit, int]]) -> None:
-        size, earlier = -(-len(places) // self._threads), {}
-        shares = (places[first : first + size] for first in range(0, len(places), size))
-        rows = [row for share in self._pool.map(self._open, shares) for row in share]
+        rows, earlier = [], {}
+        for first in range(0, len(places), TOKENISED_ROWS):
+            batch = places[first : first + TOKENISED_ROWS]
+            self._task.look_ahead([unit.row(index) for unit, index in batch])
+            for unit, index in batch:
+                rows.append(OpenRow(unit, index, self._task))
+                self._link.progress += 1
         if self._config.reuse:
             samples = (sample for row in rows for sample in row.unfinished.values())
             self._link.send(Lookup([sample.trace.request_hash for sample in samples]))
@@ -145,17 +145,9 @@ class Replica:
             self._requests += ordered
             self._changed.notify_all()
 
-    def _open(self, places: list[tuple[OpenUnit, int]]) -> list[OpenRow]:
-        rows = []
-        for unit, index in places:
-            rows.append(OpenRow(unit, index, self._task))
-            self._link.progress += 1
-        return rows
-
     def _read(self, path: Path) -> bytes | str:
-        with self._reading:
-            self._link.send(Read(path))
-            return self._answers.get().data
+        self._link.send(Read(path))
+        return self._answers.get().data
 
     def _step(self) -> None:
         engine = self._engine

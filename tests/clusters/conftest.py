@@ -10,7 +10,7 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from tests.test_command import wait_until
+from tests.test_command import require, wait_until
 
 ADDRESSES = ("10.99.0.1", "10.99.0.2")  # neither Slurm nor Ray will do with 127.0.0.1 alone
 
@@ -59,11 +59,6 @@ def end_tree(process):
         for member in family:
             if member.is_running():
                 member.kill()
-
-
-def require(request, present, what):
-    if not present:
-        (pytest.fail if request.config.getoption("--no-skips") else pytest.skip)(f"needs {what}")
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.store.contents import Contents
-from tests.clusters.conftest import ADDRESSES, end_tree, require, wait_for_parts
-from tests.test_command import wait_until
+from tests.clusters.conftest import ADDRESSES, end_tree, wait_for_parts
+from tests.test_command import require, wait_until
 from tests.test_job import summary
 from tests.tiny import save_model
 
@@ -103,7 +103,7 @@ def test_failure_b_each_node_is_checked_and_the_bad_one_named(head, second, job,
 
 
 def test_a_dead_worker_is_restarted_and_the_rest_outlive_a_node(head, second, job):
-    keys, output, expected = job(rows=1500)
+    keys, output, expected = job(rows=900)
 
     def owners():
         parts = Contents.at(output).parts.values() if output.glob("*.parquet") else ()

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.store.contents import Contents
-from tests.clusters.conftest import require, wait_for_parts
-from tests.test_command import wait_until
+from tests.clusters.conftest import wait_for_parts
+from tests.test_command import require, wait_until
 from tests.test_job import summary
 from tests.tiny import save_model
 

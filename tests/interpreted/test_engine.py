@@ -116,6 +116,7 @@ def test_replayed_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):
         Request(i, [8] * 17 + [10 + i] * i, SamplingParams(max_tokens=2 + i, temperature=1), (i,))
         for i in range(4)
     ]
+    jobs.append(Request(4, [8] * 17, continuations={0: [9, 9], 1: [9, 7], 2: [5] * 7}))
     monkeypatch.setattr("engine.execution.graphs.LARGEST", 8)  # so that eager steps lie between
     cuda = RecordingCuda(monkeypatch)
     engine = Engine(Runner(config, cuda))

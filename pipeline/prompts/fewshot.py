@@ -1,0 +1,64 @@
+"""The examples that a template sees as `shots`."""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.config import Config
+from pipeline.errors import JobError, RowError
+from pipeline.sources import Source, match_column, open_source
+
+SHOTS = "shots"
+READ_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Shots:
+    count: int
+    match: str | None
+    examples: dict[str, list[dict[str, Any]]]  # by their value in the column `match`, as text
+
+    def of(self, row: dict[str, Any]) -> list[dict[str, Any]]:
+        key = _key(row, self.match)
+        if len(found := self.examples.get(key, [])) < self.count:
+            problem = f"{len(found)} examples have {self.match}={key}, and fewshot.n={self.count}"
+            raise RowError("bad_row", problem)
+        return found
+
+
+def open_examples(config: Config, commit: str | None = None) -> Source | None:
+    wanted = config.fewshot
+    if not wanted.n:
+        return None
+    if (wanted.data or config.data, wanted.split) == (config.data, config.split):
+        raise JobError("Set fewshot.data or fewshot.split to other rows than the job's own.")
+    where = dataclasses.replace(config, split=wanted.split)
+    if wanted.data not in (None, config.data):
+        where = dataclasses.replace(where, data=wanted.data, subset=None, data_revision=None)
+    try:
+        return open_source(where, commit)
+    except JobError as error:
+        raise JobError(f"For fewshot.data and fewshot.split: {error}") from None
+
+
+def read_shots(config: Config, source: Source) -> Shots:
+    count, match = config.fewshot.n, config.fewshot.match
+    rows = sum(1 for _ in source.scan(None if match else count, ()))
+    if rows < count:
+        raise JobError(f"fewshot.n={count}, but there are only {rows} examples.")
+    columns, examples = source.scanned_columns(), defaultdict[str, list[dict[str, Any]]](list)
+    if match:
+        columns.find(match, "fewshot.match")
+    for start in range(0, rows, READ_ROWS):
+        stop = min(rows, start + READ_ROWS)
+        for row in source.read(start, stop, columns, columns.schema.names).values:
+            if isinstance(row, RowError):
+                raise JobError(f"A few-shot example cannot be read: {row.message}.")
+            if len(alike := examples[_key(row, match)]) < count:
+                alike.append(row)
+    return Shots(count, match, dict(examples))
+
+
+def _key(row: dict[str, Any], match: str | None) -> str:
+    return str(row.get(match_column(match, list(row)) or "")) if match else ""

@@ -1,0 +1,43 @@
+"""A row's own sampling settings."""
+
+from pydantic import TypeAdapter, ValidationError
+
+from pipeline import openai_batch
+from pipeline.config import Config, Sampling, describe
+from pipeline.errors import RowError
+from pipeline.sources import Row, match_column
+
+SAMPLING = TypeAdapter(Sampling)
+
+
+def row_sampling(config: Config, row: Row) -> tuple[Sampling, set[str]]:
+    """The job's settings with this row's own, and the names of those. Empty cells set nothing."""
+    job = config.sampling
+    if isinstance(row, RowError):
+        return job, set()
+    cells = {name: row.get(match_column(name, list(row)) or "") for name in job.from_columns}
+    if openai_batch.is_batch(config, row):
+        cells |= openai_batch.settings_of(row)
+    if not cells:
+        return job, set()
+    own = {name: value for name, value in cells.items() if value not in (None, "")}
+    for name, value in own.items():
+        if isinstance(value, bool) and name != "ignore_eos":
+            raise RowError("bad_params", f"sampling.{name} cannot be {value}")
+    if isinstance(own.get("stop"), str):
+        own["stop"] = [own["stop"]]
+    try:
+        return SAMPLING.validate_python(vars(job) | own | {"from_columns": ()}), set(own)
+    except ValidationError as error:
+        raise RowError("bad_params", describe(error, "sampling.")) from None
+
+
+def worst_case(config: Config, row: Row, size: int, max_model_len: int) -> int:
+    """About the most bytes that a row of this size can take in the output."""
+    try:
+        sampling = row_sampling(config, row)[0]
+    except RowError:
+        sampling = config.sampling
+    per_token = 16 if sampling.logprobs is None else 24 + 24 * sampling.logprobs
+    tokens = (sampling.max_tokens or max_model_len) if config.task.name == "generate" else size
+    return sampling.n * (size + min(tokens, max_model_len) * per_token)

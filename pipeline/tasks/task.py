@@ -1,0 +1,146 @@
+"""What all tasks share: a row becomes one request, and its samples become records."""
+
+import functools
+import hashlib
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from engine import Checkpoint, Output, Request
+from pipeline.config import Config, Sampling
+from pipeline.errors import RowError
+from pipeline.model import Model
+from pipeline.prompts import PromptEncoder, PromptPlan
+from pipeline.prompts.images import read_image_file
+from pipeline.sources import Row
+from pipeline.store.spills import Trace
+from pipeline.tasks.settings import row_sampling
+from pipeline.tasks.text import Detokenizer, StopStrings
+
+Record = dict[str, Any]
+Read = Callable[[str], bytes | str]
+
+NOT_FINITE = RowError(
+    "non_finite_logits", "the logits are NaN or infinite; after float16, try bfloat16 or float32"
+)
+
+
+@dataclass
+class Sample:
+    """One completion or continuation, as far as it has come."""
+
+    request: Request
+    record: Record
+    trace: Trace
+    stops: StopStrings | None = None
+
+
+class Task(ABC):
+    def __init__(
+        self,
+        config: Config,
+        model: Model,
+        plan: PromptPlan,
+        tokenizer: Any,
+        read: Callable[[Path], bytes | str] = read_image_file,
+    ) -> None:
+        self.config, self.model, self.plan, self.tokenizer = config, model, plan, tokenizer
+        vision = Checkpoint(model.folder).image_processor() if model.sees_images else None
+        self.encoder = PromptEncoder(config.prompt, plan, tokenizer, model.vocab_size, vision)
+        self.detokenizer = Detokenizer(tokenizer)
+        self._read = read
+        self._skipped = frozenset(config.skip_rows)
+
+    def start(self, index: int, row: Row, folder: Path) -> tuple[list[Sample], list[Record]]:
+        """The samples to compute, which share one request, or else the row's error records."""
+        sampling = self.config.sampling
+        try:
+            if index in self._skipped:
+                raise RowError("skipped", "the row is in skip_rows")
+            if isinstance(row, RowError):
+                raise row
+            sampling, own = row_sampling(self.config, row)
+            seed = (sampling.seed,) if "seed" in own else (sampling.seed, index)
+            request = functools.partial(Request, index, seed=seed)
+            return self.samples(row, sampling, request, lambda name: self._read(folder / name)), []
+        except RowError as error:
+            record = {"row_index": index, "prompt_tokens": error.prompt_tokens} | failed(error)
+            record["truncated_tokens"] = 0
+            return [], [record | {"sample_index": sample} for sample in range(sampling.n)]
+
+    def look_ahead(self, rows: list[Row]) -> None:
+        """Makes `start` quicker for these rows."""
+        self.encoder.look_ahead(row for row in rows if isinstance(row, dict))
+
+    def advance(self, sample: Sample, output: Output) -> Record | None:
+        """Takes the next token, and returns the record if that ends the sample."""
+        if output.finish == "error":
+            return sample.record | failed(self.explain(sample))
+        trace, stops = sample.trace, sample.stops
+        trace.token_ids.append(output.token)
+        trace.token_logprobs.append(output.logprob)
+        if output.top_logprobs:
+            trace.top_logprobs.append(output.top_logprobs)
+        if output.finish or (stops and stops.may_end(trace.token_ids)):
+            return self.finish(sample)
+        return None
+
+    @abstractmethod
+    def samples(
+        self, row: dict[str, Any], sampling: Sampling, request: Callable[..., Request], read: Read
+    ) -> list[Sample]:
+        """`request` makes one for this row. A RowError becomes its error records."""
+
+    @abstractmethod
+    def finish(self, sample: Sample) -> Record | None:
+        """The record, if the sample's tokens so far end it."""
+
+    def combine(self, records: list[Record]) -> list[Record]:
+        """What is stored of a row whose samples have all ended."""
+        return records
+
+    def explain(self, sample: Sample) -> RowError:
+        return NOT_FINITE
+
+    def record(self, request: Request, truncated: int, number: int, digest: str) -> Record:
+        counts = {"prompt_tokens": len(request.prompt), "truncated_tokens": truncated}
+        return {"row_index": request.id, "sample_index": number, "request_hash": digest, **counts}
+
+    def digest(self, request: Request, *settings: Any) -> "hashlib._Hash":
+        what = [self.model.fingerprint, self.model.dtype, self.config.task.name, request.prompt]
+        what += [image.digest.hex() for _, image in request.images]
+        return hashlib.sha256(json.dumps([*what, *settings], sort_keys=True).encode())
+
+    def tokens(self, trace: Trace, count: int, logprobs: int | None) -> Record:
+        """The columns for a trace's first `count` tokens."""
+        ids, values, name = (
+            trace.token_ids[:count],
+            trace.token_logprobs[:count],
+            self.detokenizer.token,
+        )
+        record = {"token_ids": ids, "completion_tokens": count, "logprob": math.fsum(values)}
+        if logprobs is not None:
+            record["token_logprobs"] = values
+            if self.plan.batch:
+                record["tokens"] = [*map(name, ids)]
+        if logprobs:
+            record["top_logprobs"] = [
+                [(token, name(token), logprob) for token, logprob in top]
+                for top in trace.top_logprobs[:count]
+            ]
+        return record
+
+
+def failed(error: RowError) -> Record:
+    return {
+        "completion": None,
+        "finish_reason": "error",
+        "token_ids": [],
+        "completion_tokens": 0,
+        "error_code": error.code,
+        "error": error.message.encode(errors="backslashreplace").decode(),
+    }
