@@ -34,7 +34,7 @@ def borrowed() -> Iterator[None]:
         yield
     finally:
         for number, handler in handlers.items():
-            signal.signal(number, handler)
+            signal.signal(number, handler or signal.SIG_DFL)
         first, _received[:], _owns_process = _received[:1], [], True
         for number in first:
             signal.raise_signal(number)

@@ -1,5 +1,6 @@
 """What the fork server imports once for all workers."""
 
+import pandas  # noqa: F401
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast  # noqa: F401
 
 import engine.execution.runner

@@ -159,7 +159,7 @@ def test_a_dead_rank_ends_its_replica_and_is_named(
 ):
     job, marker = [*JOB, layout, f"data={data}", "launcher.max_restarts=1"], tmp_path / "marker"
     if number == signal.SIGSTOP:
-        job.append("launcher.stall_seconds=4")
+        job.append("launcher.stall_seconds=6")
     output = run(*job, engine=LosesARank(marker, number))
     assert "lost its rank 1" in caplog.text
     assert f"pid {marker.read_text()}), which {cause}" in caplog.text

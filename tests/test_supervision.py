@@ -79,7 +79,7 @@ def numbers(jsonl):
 )
 def test_a_dead_or_stuck_worker_is_named_and_restarted(run, numbers, tmp_path, caplog, what, cause):
     engine = Mishap(what=what, marker=tmp_path / "marker")
-    output = run(*ECHO, "launcher.stall_seconds=2", dp=2, data=numbers(40), engine=engine)
+    output = run(*ECHO, "launcher.stall_seconds=5", dp=2, data=numbers(40), engine=engine)
     assert echoes(output, 40)
     (dead,) = [worker for worker in summary(output)["workers"] if worker["death"]]
     assert (

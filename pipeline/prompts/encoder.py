@@ -107,7 +107,7 @@ class PromptEncoder:
         kept = self._cut_ids(ids, max(1, room - longest))
         return len(ids) + longest, kept, [kept + tail for tail in tails]
 
-    def look_ahead(self, rows: Iterable[dict[str, Any]], endings: Sequence[str] = ("",)) -> None:
+    def look_ahead(self, rows: Iterable[dict[str, Any]], endings: Sequence[str]) -> None:
         """Tokenises these rows' texts in one call, for `encode` to find. That uses every core, and
         gives up the GIL once: getting it back can take longer than a row does."""
         texts: dict[bool, list[str]] = {False: [], True: []}

@@ -10,7 +10,6 @@ from pipeline.config import Sampling
 from pipeline.errors import RowError
 from pipeline.prompts.chats import split_answer
 from pipeline.prompts.encoder import Encoded
-from pipeline.sources import Row
 from pipeline.store.spills import Trace
 from pipeline.tasks.task import Read, Record, Sample, Task
 
@@ -30,9 +29,8 @@ class Score(Task):
         continuations = dict(enumerate(encoded.endings))
         made = request(encoded.ids, params, images=encoded.images, continuations=continuations)
         digest = self.digest(made, encoded.endings, texts, sampling.logprobs).hexdigest()[:32]
-        texts = texts or [
-            self.detokenizer.text(encoded.endings[0]) if isinstance(value, list) else value
-        ]
+        as_given = isinstance(value, str) and not encoded.truncated
+        texts = texts or [str(value) if as_given else self.detokenizer.text(encoded.endings[0])]
         return [
             Sample(
                 made,
@@ -42,9 +40,8 @@ class Score(Task):
             for number, text in enumerate(texts)
         ]
 
-    def look_ahead(self, rows: list[Row]) -> None:
-        fixed = [self._delimiter + choice for choice in self.config.prompt.choices]
-        self.encoder.look_ahead((row for row in rows if isinstance(row, dict)), ["", *fixed])
+    def fixed_endings(self) -> list[str]:
+        return [self._delimiter + choice for choice in self.config.prompt.choices]
 
     def finish(self, sample: Sample) -> Record | None:
         trace, continuations = sample.trace, sample.request.continuations or {}

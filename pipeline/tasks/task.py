@@ -72,9 +72,14 @@ class Task(ABC):
             record["truncated_tokens"] = 0
             return [], [record | {"sample_index": sample} for sample in range(sampling.n)]
 
-    def look_ahead(self, rows: list[Row]) -> None:
+    def look_ahead(self, rows: dict[int, Row]) -> None:
         """Makes `start` quicker for these rows."""
-        self.encoder.look_ahead(row for row in rows if isinstance(row, dict))
+        wanted = (r for i, r in rows.items() if isinstance(r, dict) and i not in self._skipped)
+        self.encoder.look_ahead(wanted, ["", *self.fixed_endings()])
+
+    def fixed_endings(self) -> list[str]:
+        """What is tokenised behind every row's prompt."""
+        return []
 
     def advance(self, sample: Sample, output: Output) -> Record | None:
         """Takes the next token, and returns the record if that ends the sample."""

@@ -29,7 +29,7 @@ from pipeline.worker.ordering import by_prefix
 # Samples ordered together. The first window is small, so that the engine starts soon.
 FIRST_WINDOW, WINDOW = 512, 8192
 IMAGE_ROWS = 32  # prepared at a time, and waiting in the engine: one's crops can take 16 MB
-TOKENISED_ROWS = 256  # in one call
+TOKENISED_TEXTS = 256  # in one call
 REPORT_SECONDS = 0.5
 
 
@@ -128,9 +128,10 @@ class Replica:
 
     def _prepare(self, places: list[tuple[OpenUnit, int]]) -> None:
         rows, earlier = [], {}
-        for first in range(0, len(places), TOKENISED_ROWS):
-            batch = places[first : first + TOKENISED_ROWS]
-            self._task.look_ahead([unit.row(index) for unit, index in batch])
+        size = -(-TOKENISED_TEXTS // (1 + len(self._config.prompt.choices)))
+        for first in range(0, len(places), size):
+            batch = places[first : first + size]
+            self._task.look_ahead({index: unit.row(index) for unit, index in batch})
             for unit, index in batch:
                 rows.append(OpenRow(unit, index, self._task))
                 self._link.progress += 1

@@ -116,7 +116,6 @@ def test_replayed_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):
         Request(i, [8] * 17 + [10 + i] * i, SamplingParams(max_tokens=2 + i, temperature=1), (i,))
         for i in range(4)
     ]
-    jobs.append(Request(4, [8] * 17, continuations={0: [9, 9], 1: [9, 7], 2: [5] * 7}))
     monkeypatch.setattr("engine.execution.graphs.LARGEST", 8)  # so that eager steps lie between
     cuda = RecordingCuda(monkeypatch)
     engine = Engine(Runner(config, cuda))
@@ -125,3 +124,6 @@ def test_replayed_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):
     assert generate(engine, jobs) == generate(load(model, kernels="triton"), jobs)
     assert len(set(cuda.replayed)) > 2 and len(cuda.replayed) < engine.stats.steps
     assert engine.executor.caches[0][engine.stats.peak_blocks + 1 :].isnan().all()
+    scored = [Request(0, [7], continuations={0: [9] * n, 1: [9] * (n - 1) + [7]}) for n in (3, 7)]
+    for job in scored:  # the second wants more logits than a graph has room for
+        assert generate(engine, [job]) == generate(load(model, kernels="triton"), [job])
