@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The pinned torch's own version. Its CUDA builds bring it; with others the tests need it added.
 TRITON := triton==3.7.1
-ENGINE_TESTS := $(patsubst %,tests/test_%.py,engine families kernels loading ranks scoring tools triton)
+ENGINE_TESTS := $(patsubst %,tests/test_%.py,command engine families kernels loading ranks scoring tools triton)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DP = $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 

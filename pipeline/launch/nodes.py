@@ -57,12 +57,22 @@ class Node:
         self.name = name
         self.launcher_address = launcher_address  # as this node reaches it
         self.lost = False
-        self.commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self.commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._processes: dict[int, RemoteProcess] = {}
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        threading.Thread(target=self._read, args=[listen], daemon=True).start()
-        threading.Thread(target=self._write, args=[command], daemon=True).start()
+        self._threads = [
+            threading.Thread(target=self._read, args=[listen], daemon=True),
+            threading.Thread(target=self._write, args=[command], daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        """Returns once neither function is called any more."""
+        self._lose()
+        for thread in self._threads:
+            thread.join()
 
     def spawn(self, device: Device, tell: Tell) -> "RemoteProcess":
         number = next(self._numbers)
@@ -75,7 +85,7 @@ class Node:
     def _read(self, listen: Callable[[], News | None]) -> None:
         silent = 0  # counted, not timed: a suspended job is no lost node
         try:
-            while silent < SILENT_SECONDS:
+            while silent < SILENT_SECONDS and not self.lost:
                 news = listen()
                 silent = silent + 1 if news is None else 0
                 for number, report in news or ():
@@ -86,14 +96,15 @@ class Node:
 
     def _write(self, command: Callable[[Command], None]) -> None:
         try:
-            while True:
-                command(self.commands.get())
+            while (what := self.commands.get()) and not self.lost:
+                command(what)
         except (OSError, EOFError):
             self._lose()
 
     def _lose(self) -> None:
         with self._lock:
             self.lost = True
+            self.commands.put(None)
             for process in list(self._processes.values()):
                 process.hear(Died(f"went down with its node {self.name}"))
 

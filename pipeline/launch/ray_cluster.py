@@ -4,6 +4,7 @@ Input and output stay with the launcher, so the nodes need no shared disk.
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
 import signal
@@ -65,7 +66,11 @@ def replicas_on_ray(config: Config) -> Iterator[list[list[Device]]]:
         hosts = ray.util.placement_group_table(group)["bundles_to_node_id"]
         names = [offers.get(hosts[i], Offer(hosts[i], 0, 0)).name for i in range(len(hosts))]
         actors = [_actor(group, index, bundle) for index in range(placement.bundles)]
-        every, ranks = _devices(config, placement, names, actors), config.tp * config.pp
+        found, every, ranks = _inspect(config, placement, names, actors), [], config.tp * config.pp
+        for name, actor, device in zip(names, actors, found, strict=True):
+            # Closed first: a thread that calls Ray as it shuts down ends the whole process.
+            node = stack.enter_context(contextlib.closing(_node(name, actor)))
+            every += [dataclasses.replace(device, node=node)] * placement.ranks
         yield [every[first : first + ranks] for first in range(0, len(every), ranks)]
 
 
@@ -99,7 +104,7 @@ def _actor(group: Any, index: int, bundle: dict[str, int]) -> Any:
     ).remote()
 
 
-def _devices(
+def _inspect(
     config: Config, placement: Placement, names: list[str], actors: list[Any]
 ) -> list[Device]:
     """Checks every node before any loads a weight, and names each one that fails."""
@@ -109,7 +114,7 @@ def _devices(
     folders, kind = [str(path.absolute()) for path in paths if path.is_dir()], placement.kind
     answers = [actor.inspect.remote(folders, kind == "cuda") for actor in actors]
     expected, problems, every = _contents(folders), [], []
-    for name, actor, answer in zip(names, actors, answers, strict=True):
+    for name, answer in zip(names, answers, strict=True):
         try:
             found = ray.get(answer, timeout=config.launcher.wait_seconds)
         except RayError as error:
@@ -120,9 +125,8 @@ def _devices(
             for thing, ours in expected.items()
             if found["contents"].get(thing) != ours
         ][:1]
-        gpus, node = ",".join(found["gpus"]), _node(name, actor)
-        device = Device(kind, max(1, placement.cores), (), gpus, kind, found["capability"], node)
-        every += [device] * placement.ranks
+        gpus = ",".join(found["gpus"])
+        every.append(Device(kind, max(1, placement.cores), (), gpus, kind, found["capability"]))
     if problems:
         raise JobError(
             "Every node needs the same packages, any local model folder, and CUDA for its GPUs.\n"
@@ -149,15 +153,18 @@ def _node(name: str, actor: Any) -> Node:
 
     def command(what: Any) -> None:
         with _as_lost():
-            ray.get(actor.obey.remote(what))  # one at a time, which keeps their order
+            done = actor.obey.remote(what)  # one at a time, which keeps their order
+            while not ray.wait([done], timeout=1)[0]:
+                if node.lost:
+                    return
+            ray.get(done)
 
-    return Node(name, ray.util.get_node_ip_address(), command, listen)
+    node = Node(name, ray.util.get_node_ip_address(), command, listen)
+    return node
 
 
 @contextlib.contextmanager
 def _as_lost() -> Iterator[None]:
-    if not ray.is_initialized():  # a call would start a cluster of its own
-        raise EOFError
     try:
         yield
     except RayError as error:

@@ -79,7 +79,7 @@ def job(run, tiny, jsonl, tmp_path):
 
     def make(*keys, model=tiny, rows=400):
         (tmp_path / "private").mkdir(exist_ok=True)
-        data = jsonl([f"row {i % 50}" for i in range(rows)], "private/rows.jsonl")
+        data = jsonl([f"row {i}" for i in range(rows)], "private/rows.jsonl")
         keys = [f"model={model}", f"data={data}", "device=cpu", "sampling.temperature=1", *keys]
         keys += ["sampling.max_tokens=16", "sampling.n=2", "engine.kv_cache_gib=0.01"]
         output = tmp_path / "private/out"

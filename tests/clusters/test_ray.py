@@ -106,7 +106,7 @@ def test_a_dead_worker_is_restarted_and_the_rest_outlive_a_node(head, second, jo
     keys, output, expected = job(rows=900)
 
     def owners():
-        parts = Contents.at(output).parts.values() if output.glob("*.parquet") else ()
+        parts = Contents.at(output).parts.values()
         return {part.worker["pid"] for part in parts if SECOND in part.worker["host"]}
 
     with started(head, *keys, "dp=2") as launch:

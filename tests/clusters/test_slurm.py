@@ -154,13 +154,12 @@ def test_an_array_joins_one_run_and_requeues_only_the_warned_task(slurm, job, tm
     number = slurm.submit("array.sbatch", ["--array=0-1"], keys, tmp_path / "%a.log")
     logs = [tmp_path / f"{task}.log" for task in (0, 1)]
     wait_until(lambda: all(log.exists() and workers_on("n.", log) for log in logs))
-    wait_for_parts(output, 3)
+    wait_until(lambda: len({p.worker["pid"] for p in Contents.at(output).parts.values()}) == 2)
     slurm.lab.run("scancel", "--batch", "--signal=USR1", f"{number}_1")
     slurm.drain()
     shown = [slurm.show(f"{number}_{task}") for task in (0, 1)]
     assert [(s["JobState"], s["Restarts"]) for s in shown] == [("COMPLETED", n) for n in "01"]
     assert pq.read_table(output) == expected
-    assert len({part.worker["pid"] for part in Contents.at(output).parts.values()}) > 1
 
 
 def test_the_other_node_takes_over_from_one_that_is_killed(slurm, job, tmp_path):
