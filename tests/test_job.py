@@ -87,7 +87,8 @@ def test_every_reader_opens_the_output(run, jsonl, tmp_path):
     assert not list((output / "_run").rglob("*.parquet"))
 
 
-def test_the_summary(run, capsys):
+def test_the_summary(run, capsys, caplog):
+    caplog.set_level("INFO", "pipeline")
     output = run("dp=2", engine=Script([9], seconds_per_step=0.1))
     found, rows = summary(output), pipeline.load(output)
     assert (found["complete"], found["kernels"], found["reproducible"]) == (True, "scripted", True)
@@ -101,7 +102,7 @@ def test_the_summary(run, capsys):
     assert (
         "Complete: 16 of 16 rows" in printed.out and "100% of completions were cut" in printed.out
     )
-    assert "16/16 rows" in printed.err and "tokens/s" in printed.err and "ETA" in printed.err
+    assert "16/16 rows" in caplog.text and "tokens/s" in caplog.text and "ETA" in caplog.text
 
 
 def test_a_run_on_the_reference_kernels_says_so(run, caplog):
