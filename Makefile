@@ -3,11 +3,11 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The pinned torch's own version. Its CUDA builds bring it; with others the tests need it added.
 TRITON := triton==3.7.1
-ENGINE_TESTS := $(patsubst %,tests/test_%.py,command engine families kernels loading ranks scoring tools triton)
+ENGINE_TESTS := $(patsubst %,tests/test_%.py,command docs engine families install kernels loading ranks scoring tools triton)
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DP = $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
-.PHONY: setup demo test test-pipeline test-engine test-layouts test-clusters test-gpu lint bench
+.PHONY: setup demo test test-pipeline test-engine test-slow test-clusters test-gpu test-lowest lint bench
 
 setup: $(INSTALLED)
 
@@ -41,8 +41,8 @@ test-engine: setup
 	$(BIN)/pytest $(ENGINE_TESTS)
 	TRITON_INTERPRET=1 $(BIN)/pytest tests/interpreted
 
-test-layouts: setup
-	$(BIN)/pytest -m layouts
+test-slow: setup
+	$(BIN)/pytest -m slow
 
 test-clusters: setup
 	$(BIN)/pytest -m clusters $(ARGS)
@@ -50,6 +50,12 @@ test-clusters: setup
 test-gpu: setup
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("CUDA sees no GPU")'
 	$(BIN)/pytest -m gpu
+
+test-lowest:
+	test -x .venv-lowest/bin/pip || $(PYTHON) -m venv .venv-lowest
+	sed -nE 's/^( +|ray = \[)"([a-z0-9-]+)>=([0-9.]+)".*/\2==\3/p' pyproject.toml >.venv-lowest/pins
+	.venv-lowest/bin/pip install --constraint .venv-lowest/pins --editable '.[dev,ray]'
+	.venv-lowest/bin/pytest --ignore=tests/test_triton.py $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks.compare $(ARGS)

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-import conf
+from pipeline import bundled
 
 MODEL = "model=HuggingFaceTB/SmolLM2-135M-Instruct"
 JOB = [MODEL, "sampling.max_tokens=128", "sampling.ignore_eos=true"]
@@ -19,7 +19,7 @@ TEMPLATE = "prompt.template=Summarise this.\\n\\n{{ text }}"
 
 
 def write_rows(path: Path, count: int, size: int = 1000) -> Path:
-    chance, lines = random.Random(0), conf.SAMPLE.read_text().splitlines()
+    chance, lines = random.Random(0), bundled.SAMPLE.read_text().splitlines()
     words = [word for line in lines for word in json.loads(line)["prompt"].split()]
     with path.open("w") as file:
         for _ in range(count):

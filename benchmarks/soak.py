@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pyarrow.parquet as pq
 
-import conf
+from pipeline import bundled
 
 KEYS = ["sampling.temperature=0.8", "sampling.n=2", "sampling.max_tokens=128"]
 KEYS += ["sampling.logprobs=1", "sampling.stop=['.\\n\\n']", "checkpoint.unit_rows=3"]
@@ -73,7 +73,7 @@ def main() -> None:
     chance, counts = random.Random(0), Counter[str]()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "rows.jsonl").write_text(conf.SAMPLE.read_text() * 3)
+        (folder / "rows.jsonl").write_text(bundled.SAMPLE.read_text() * 3)
         keys = [f"model={args.model}", f"data={folder}/rows.jsonl", *KEYS]
         assert Launch(keys, folder / "undisturbed", 1).process.wait() == 0
         expected = pq.read_table(folder / "undisturbed")

@@ -6,18 +6,21 @@ Importing this package does not import torch, so a process can choose its device
 from engine.config import EngineConfig, Numerics, Tuning
 from engine.core import Engine
 from engine.errors import CacheTooSmall, EngineError, RankLost
-from engine.machine import allowed_cores, describe_kernels, usable_cores, usable_memory
+from engine.execution.fit import Fit
+from engine.machine import GIB, allowed_cores, describe_kernels, gib, usable_cores, usable_memory
 from engine.models.adapter import Adapter
 from engine.models.checkpoint import Checkpoint
 from engine.request import Image, Output, Request, SamplingParams
 
 __all__ = [
+    "GIB",
     "Adapter",
     "CacheTooSmall",
     "Checkpoint",
     "Engine",
     "EngineConfig",
     "EngineError",
+    "Fit",
     "Image",
     "Numerics",
     "Output",
@@ -27,6 +30,7 @@ __all__ = [
     "Tuning",
     "allowed_cores",
     "describe_kernels",
+    "gib",
     "usable_cores",
     "usable_memory",
 ]

@@ -6,7 +6,14 @@ from pathlib import Path
 
 import psutil
 
+from engine.errors import EngineError
+
 CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+GIB = 1 << 30
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"
 
 
 def allowed_cores() -> list[int]:
@@ -38,13 +45,11 @@ def usable_memory() -> int:
 
 def describe_kernels(device: str) -> str:
     """Those that `auto` picks on a device, or why the tuned ones cannot run."""
-    from engine.errors import EngineError
     from engine.kernels import select_kernels  # imports torch
 
+    tuned = "cpu" if device == "cpu" else "triton"
     try:
-        numerics = select_kernels(
-            "cpu" if device == "cpu" else "triton", device, "float32"
-        ).numerics
+        numerics = select_kernels(tuned, device, "float32").numerics
     except EngineError as error:
         return f"reference, since {error}"
     return f"{numerics.kernels} {numerics.kernels_version} on {numerics.device}"

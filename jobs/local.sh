@@ -5,5 +5,5 @@ set -euo pipefail
 
 mkdir -p outputs
 log=$(mktemp outputs/job-XXXXXX)
-nohup python -m pipeline.run "$@" >"$log" 2>&1 </dev/null &
+nohup python -Pm pipeline.run "$@" >"$log" 2>&1 </dev/null &
 echo "Logging to $log. 'kill $!' stops the job, and this command resumes it."

@@ -7,12 +7,7 @@ from collections.abc import Callable
 from engine import EngineError
 from pipeline.errors import JobError, Stopped
 
-GIB = 1 << 30
 STOPPED = 75  # EX_TEMPFAIL: try again
-
-
-def gib(size: float) -> str:
-    return f"{size / GIB:.2f} GiB"
 
 
 def exit_status(work: Callable[[], object]) -> int:

@@ -1,5 +1,6 @@
 """Every key, with its default and its allowed values. docs/reference.md explains them."""
 
+import csv
 import dataclasses
 import hashlib
 import json
@@ -8,18 +9,34 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, Field
 
 from engine import SamplingParams, Tuning
-from pipeline.errors import JobError, closest, suggest
+from pipeline.errors import JobError, suggest
 
 Positive = Annotated[int, Field(ge=1, strict=True)]
 Seconds = Annotated[float, Field(gt=0, le=1e9)]
 FREE_FORM = "prompt.chat_template_kwargs"
 SCHEMA = "sampling.json_schema"
+TAB = {"tab": "\t", "\\t": "\t"}
 JsonText = Annotated[
     str | None, BeforeValidator(lambda v: json.dumps(v) if isinstance(v, dict) else v)
 ]
+
+
+@dataclass(frozen=True)
+class Csv:
+    delimiter: Annotated[str | None, BeforeValidator(lambda v: TAB.get(str(v), v))] = None
+    header_line: Annotated[int, Field(ge=0, le=10**9)] | None = None
+    quotes: bool = True
+
+    def __post_init__(self) -> None:
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ValueError(f"delimiter must be one character, or tab, not {self.delimiter!r}")
+
+    @property
+    def quoting(self) -> int:
+        return csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
 
 
 @dataclass(frozen=True)
@@ -153,6 +170,7 @@ class Config:
     skip_rows: tuple[Annotated[int, Field(ge=0, strict=True)], ...] = ()
     reuse: tuple[str, ...] = ()
     download: bool = False
+    csv: Csv = Csv()
     plan: Plan = Plan()
     task: Task = Task()
     launcher: Launcher = Launcher()
@@ -198,88 +216,3 @@ NO_EFFECT_ON_RESULTS = {
     *("max_error_rate", "trust_remote_code", "reuse", "tp", "pp", "plan", "download"),
     "skip_rows",  # it is the way on for a run that has begun
 }
-TASK_KEYS = {
-    "prompt.continuation_column": ("score",),
-    **dict.fromkeys(("prompt.choices", "prompt.choices_column"), ("choose",)),
-    "prompt.target_delimiter": ("score", "choose"),
-    **dict.fromkeys(("sampling.logprobs", "sampling.max_tokens", "sampling.seed"), ()),  # with any
-}
-# What other tools call our keys.
-ALIASES = {
-    "data_parallel_size": "dp",
-    "num_gpus": "dp",
-    "tensor_parallel_size": "tp",
-    "pipeline_parallel_size": "pp",
-    "lora": "adapter",
-    "num_fewshot": "fewshot.n",
-    "guided_json": SCHEMA,
-    "guided_regex": "sampling.regex",
-    **{key: key for key in ("data", "split")},
-    "n": "sampling.n",
-    "peft": "adapter",
-    "max_new_tokens": "sampling.max_tokens",
-    "max_tokens": "sampling.max_tokens",
-    "num_return_sequences": "sampling.n",
-    "do_sample": "sampling.temperature",
-    "stop_strings": "sampling.stop",
-    "gpu_memory_utilization": "engine.memory_fraction",
-    "enable_prefix_caching": "engine.prefix_cache",
-    "batch_size": "engine.max_num_seqs",
-    "torch_dtype": "dtype",
-    "dataset": "data",
-    "input": "data",
-    "output_dir": "output",
-}
-
-
-def unknown_key(key: str) -> JobError:
-    last = key.rpartition(".")[2]
-    by_last_name = {known.rpartition(".")[2]: known for known in DEFAULTS} | ALIASES
-    meant = by_last_name.get(last) or by_last_name.get(closest(last, by_last_name) or "")
-    meant = meant or closest(key, DEFAULTS)
-    hint = f"Did you mean {meant}?" if meant else "`--cfg job` lists the keys."
-    return JobError(f"Unknown key {key}. {hint}")
-
-
-def describe(error: ValidationError, prefix: str = "") -> str:
-    """The first problem, in terms of keys."""
-    problem = error.errors()[0]
-    path = prefix + ".".join(map(str, problem["loc"]))
-    if problem["type"] == "value_error":  # from a __post_init__, which names the field first
-        return f"{path.rstrip('.')}.{problem['ctx']['error']}"
-    key = next((key for key in DEFAULTS if f"{path}.".startswith(f"{key}.")), path)
-    # A union reports once for each of its members.
-    rules = [e["msg"] for e in error.errors() if e["input"] is problem["input"]][:2]
-    rule = " or ".join(dict.fromkeys(r.removeprefix("Input should be ") for r in rules))
-    return f"{key} must be {rule}, not {problem['input']!r}"
-
-
-def validate(tree: dict[str, Any]) -> Config:
-    sections = {key.partition(".")[0] for key in DEFAULTS}
-    for key in flatten(tree):
-        if key not in DEFAULTS and key not in sections:
-            raise unknown_key(key)
-    try:
-        config = TypeAdapter(Config).validate_python(tree)
-    except ValidationError as error:
-        raise JobError(describe(error)) from None
-    if not config.model:
-        raise JobError("Name a model, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
-    _require_task(config)
-    schema = config.sampling.json_schema
-    if schema and not schema.lstrip().startswith("{"):
-        try:
-            schema = Path(schema).expanduser().read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise JobError(f"{SCHEMA} is neither a JSON object nor a file: {error}") from None
-        sampling = dataclasses.replace(config.sampling, json_schema=schema)
-        return dataclasses.replace(config, sampling=sampling)
-    return config
-
-
-def _require_task(config: Config) -> None:
-    """A key that the task would ignore is most likely a sign of the wrong task."""
-    for key in config.settings():
-        tasks = TASK_KEYS.get(key, ("generate",) if key.startswith("sampling.") else None)
-        if tasks and config.task.name not in tasks:
-            raise JobError(f"{key} needs task={tasks[0]}, but task={config.task.name}.")

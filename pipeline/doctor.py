@@ -15,19 +15,11 @@ from pathlib import Path
 
 import psutil
 
-from engine import allowed_cores, describe_kernels, usable_cores, usable_memory
-from pipeline.commands import exit_status, gib
+from engine import allowed_cores, describe_kernels, gib, usable_cores, usable_memory
+from pipeline.commands import exit_status
 
-PACKAGES = (
-    "arriero",
-    "torch",
-    "triton",
-    "transformers",
-    "tokenizers",
-    "pyarrow",
-    "datasets",
-    "ray",
-)
+PACKAGES = ["arriero", "torch", "triton", "transformers", "tokenizers", "pyarrow", "datasets"]
+PACKAGES += ["ray"]
 # Only variables that are known to hold no secret.
 VARIABLES = re.compile(
     r"CUDA_(VISIBLE_DEVICES|DEVICE_ORDER)|OMP_NUM_THREADS|HF_(HOME|HUB_CACHE|HUB_OFFLINE)"
@@ -63,8 +55,10 @@ def _version(package: str) -> str:
 def _gpus() -> Iterator[tuple[str, str]]:
     import torch
 
+    from pipeline.launch.devices import count_gpus
+
     yield "Driver", _driver()
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = count_gpus()
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "a torch built without CUDA"
     yield "GPUs", f"{count} seen by {build}"
     for index in range(count):
@@ -106,7 +100,7 @@ def _disk(path: Path, try_link: bool = False) -> str:
 
 
 def main(argv: list[str] | None = None, prog: str = "python -m pipeline.doctor") -> int:
-    parser = argparse.ArgumentParser(prog, description=__doc__)
+    parser = argparse.ArgumentParser(prog, description=__doc__, epilog=f"example: {prog} runs")
     parser.add_argument("output", metavar="DIR", nargs="?", default="outputs", help="to be checked")
     output = Path(parser.parse_args(argv).output).expanduser().absolute()
 

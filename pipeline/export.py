@@ -56,7 +56,8 @@ WRITERS = {".parquet": _write_parquet, ".jsonl": _write_jsonl}
 
 
 def main(argv: list[str] | None = None, prog: str = "python -m pipeline.export") -> int:
-    parser = argparse.ArgumentParser(prog, description=__doc__)
+    example = f"example: {prog} runs/a answers.jsonl"
+    parser = argparse.ArgumentParser(prog, description=__doc__, epilog=example)
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("target", metavar="FILE", type=Path)
     args = parser.parse_args(argv)

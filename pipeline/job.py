@@ -88,8 +88,8 @@ class Preparation:
         self._manifest = find_manifest(disk)
         self._commits = _pinned(config, self._manifest) if self._manifest else {}
         self._template = read_template(config.prompt)
-        self._source = open_source(config, self._commits.get("data"))
-        self._examples = open_examples(config, self._commits.get("fewshot"))
+        self._source = open_source(config, self._template, self._commits.get("data"))
+        self._examples = open_examples(config, self._template, self._commits.get("fewshot"))
         self.earlier = EarlierRuns(config.reuse)
 
     def finish(

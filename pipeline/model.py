@@ -1,6 +1,5 @@
 """What the pipeline needs of a model: its tokenizer, its limits and its identity."""
 
-import json
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -48,17 +47,16 @@ class Model:
 def load_tokenizer(folder: Path | str, trust_remote_code: bool, sees_images: bool = False) -> Any:
     from transformers import AutoTokenizer
 
-    def read(name: str) -> dict[str, Any]:
-        return json.loads(path.read_bytes()) if (path := Path(folder, name)).exists() else {}
-
+    settings = Checkpoint.read_json(Path(folder, "tokenizer_config.json"))
+    processor = Checkpoint.read_json(Path(folder, "chat_template.json")) if sees_images else {}
     try:
-        if read("tokenizer_config.json").get("tokenizer_class") == "ChatGLMTokenizer":
+        if settings.get("tokenizer_class") == "ChatGLMTokenizer":
             from pipeline.chatglm import build_tokenizer
 
             tokenizer = build_tokenizer(Path(folder))
         else:
             tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if sees_images and (processor := read("chat_template.json")):
+        if processor:
             tokenizer.chat_template = processor["chat_template"]  # its own knows only text
     except Exception as error:  # each back end raises its own types
         raise JobError(f"Cannot load a tokenizer from {folder}; set tokenizer. {error}") from None

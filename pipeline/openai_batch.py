@@ -1,10 +1,10 @@
 """Lines of an OpenAI Batch file: their prompts and their settings."""
 
-import json
 import logging
 from collections.abc import Collection
 from typing import Any
 
+from pipeline import json_text
 from pipeline.config import Config
 from pipeline.errors import RowError
 
@@ -41,7 +41,12 @@ def prompt_of(row: dict[str, Any]) -> Any:
     for name in {"prompt"} if chat else {"messages", "tools"}:
         if name in body:
             raise RowError("bad_params", f"body.{name} does not belong to this kind of request")
-    return body.get("messages" if chat else "prompt")
+    prompt = body.get("messages" if chat else "prompt")
+    if chat or not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+        return prompt
+    if len(prompt) > 1:
+        raise RowError("bad_params", "body.prompt lists several prompts; give each its own line")
+    return prompt[0]
 
 
 def is_chat(url: str) -> bool:
@@ -83,9 +88,9 @@ def settings_of(row: dict[str, Any]) -> dict[str, Any]:
 def _body(row: dict[str, Any]) -> dict[str, Any]:
     body = row.get("body")
     try:
-        body = json.loads(body) if isinstance(body, str) else body
-    except (ValueError, RecursionError):
-        body = None
+        body = json_text.loads(body) if isinstance(body, str) else body
+    except ValueError as error:
+        raise RowError("bad_row", f"body {error}") from None
     if not isinstance(body, dict):
         raise RowError("bad_row", "body is not an object")
     return {name: value for name, value in body.items() if value is not None}

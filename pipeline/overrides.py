@@ -24,9 +24,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-import conf
-from pipeline.config import DEFAULTS, FREE_FORM, SCHEMA, Config, flatten, unknown_key, validate
+from pipeline import bundled
+from pipeline.config import DEFAULTS, FREE_FORM, SCHEMA, Config, flatten
 from pipeline.errors import JobError
+from pipeline.validation import unknown_key, validate
 
 MOST_JOBS = 10_000
 GROUPS = {"task", "launcher", "experiment"}
@@ -39,7 +40,7 @@ NAMES = {  # these may refer to other keys, as in output=runs/${sampling.seed}
 }
 PROSE = {"prompt.template", "prompt.system", "prompt.chat_template", "sampling.stop"}
 PROSE |= {"prompt.target_delimiter", "prompt.choices"}
-VERBATIM = {SCHEMA, "sampling.regex"}
+VERBATIM = {SCHEMA, "sampling.regex", "csv.delimiter"}
 TEXT_LISTS = {
     "prompt.choices",
     "keep_columns",
@@ -104,7 +105,7 @@ def _own_hydra() -> Iterator[None]:
     theirs = get_gh_backup()
     GlobalHydra.instance().clear()
     try:
-        with initialize_config_dir(str(conf.FOLDER), version_base="1.3"):
+        with initialize_config_dir(str(bundled.CONF), version_base="1.3"):
             yield
     finally:
         restore_gh_from_backup(theirs)
@@ -162,10 +163,9 @@ def _text_value(key: str, typed: str) -> str | list[str] | None:
     if key in VERBATIM:
         return _shielded(typed)
     clean = _prose if key in PROSE else str
-    if key == "prompt.choices" and (bare := re.fullmatch(r"""\[([^'"]*)\]""", typed)):
-        return [
-            clean(item.strip()) for item in bare[1].split(",")
-        ]  # so that 1.0 and true stay text
+    # Without Hydra, so that 1.0 and true stay text, and a path or a name needs no quotes.
+    if key in TEXT_LISTS and (bare := re.fullmatch(r"""\[([^'"\[\]]+)\]""", typed)):
+        return [clean(item.strip()) for item in bare[1].split(",")]
     if key in TEXT_LISTS and typed.startswith("["):
         items = _hydra_value(key, typed)
         if not all(isinstance(item, str) for item in items):

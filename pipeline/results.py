@@ -1,7 +1,6 @@
 """Reads a run back."""
 
 import glob
-import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -12,9 +11,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.config import DEFAULTS
 from pipeline.errors import suggest
-from pipeline.store.contents import Contents, NoRun
+from pipeline.store.contents import Contents, NoRun, differences
 from pipeline.store.manifest import MANIFEST
 
 Location = str | os.PathLike[str]
@@ -44,18 +42,6 @@ def load(
     return pd.concat(frames, ignore_index=True)
 
 
-def differences(runs: Sequence[Contents]) -> dict[str, list[Any]]:
-    """For each key that changes results and differs, its value in each run. Lists are JSON."""
-    settings = [DEFAULTS | run.manifest.settings for run in runs]
-    values = {
-        key: [
-            json.dumps(v) if isinstance(v := own.get(key), list | dict) else v for own in settings
-        ]
-        for key in dict.fromkeys(key for own in settings for key in own)
-    }
-    return {key: own for key, own in values.items() if len(set(own)) > 1}
-
-
 def _load(run: Contents, columns: Sequence[str] | None, filters: Any) -> pd.DataFrame:
     schema = run.manifest.output_schema
     columns = schema.names if columns is None else list(columns)
@@ -68,10 +54,22 @@ def _load(run: Contents, columns: Sequence[str] | None, filters: Any) -> pd.Data
         pq.read_table(part, columns=columns, filters=filters, partitioning=None)
         for part in run.paths
     ]
-    table = pa.concat_tables(tables) if tables else schema.empty_table().select(columns)
+    table = (
+        pa.concat_tables(tables) if tables else pa.Table.from_batches([], schema).select(columns)
+    )
     frame = table.to_pandas()
     for name, column in zip(table.column_names, table.columns, strict=True):
-        # pandas turns integers with a null among them into floats, which rounds the large ones.
         if pa.types.is_integer(column.type) and column.null_count:
             frame[name] = column.to_pandas(types_mapper=pd.ArrowDtype)
+        elif any(map(_turns_to_floats, column.chunks)):
+            frame[name] = pd.Series(column.to_pylist(), dtype=object)
     return frame
+
+
+def _turns_to_floats(array: pa.Array) -> bool:
+    """pandas does that to integers with a null among them, which rounds the large ones."""
+    if pa.types.is_struct(array.type):
+        return any(map(_turns_to_floats, array.flatten()))
+    if pa.types.is_nested(array.type):
+        return _turns_to_floats(array.values)
+    return pa.types.is_integer(array.type) and array.null_count > 0

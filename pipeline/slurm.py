@@ -10,6 +10,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,12 +36,18 @@ REQUEST = {
     "SLURM_MEM_PER_CPU": "--mem-per-cpu",
     "SLURM_MEM_PER_GPU": "--mem-per-gpu",
     "SLURM_GPUS": "--gpus",
+    "SLURM_GPUS_PER_TASK": "--gpus-per-task",
     "SLURM_ARRAY_TASK_ID": "--array",
     "TimeLimit": "--time",
     "TresPerNode": "--gres",
     "Features": "--constraint",
     "ExcNodeList": "--exclude",
     "StdOut": "--output",
+}
+MEMORY = {
+    "SLURM_MEM_PER_NODE": "MinMemoryNode",
+    "SLURM_MEM_PER_CPU": "MinMemoryCPU",
+    "SLURM_MEM_PER_GPU": "MemPerTres",
 }
 
 
@@ -86,13 +93,14 @@ def run_batch(script: str, arguments: list[str]) -> None:
     jobs = overrides.sweep(args.overrides) if args.multirun else [args.overrides]
     outputs = [overrides.parse(job, args.config_dir).output_folder() for job in jobs]
     before = _progress(outputs)
+    forget_stale_variables(_describe_job())
     status, received = tasks.run(arguments), tasks.received
     after = _progress(outputs) if status else before
     # A node can die, and the others still finish the run.
     if status == 0 or after.complete > before.complete:
         return
     job = _describe_job()
-    if not (reason := reason_to_go_on(status, received, job)):
+    if not (reason := reason_to_go_on(status, received, job, after != before)):
         if status == STOPPED or signal.SIGTERM in received:
             raise Stopped("Slurm")
         raise JobError(f"The launch failed with status {status}; the lines above say why.")
@@ -105,9 +113,23 @@ def run_batch(script: str, arguments: list[str]) -> None:
     raise Stopped(reason)
 
 
-def reason_to_go_on(status: int, received: set[int], job: dict[str, str]) -> str | None:
+def forget_stale_variables(job: dict[str, str]) -> None:
+    """A job that is submitted from inside another inherits that one's, and srun then refuses."""
+    stale = [name for name, field in MEMORY.items() if field not in job]
+    if os.environ.get("SLURM_CPUS_PER_TASK") != job.get("CPUs/Task"):
+        stale.append("SLURM_CPUS_PER_TASK")
+    stale.append("SLURM_TRES_PER_TASK")  # it may contradict that, and the step takes all anyway
+    for name in stale if job else ():
+        os.environ.pop(name, None)
+
+
+def reason_to_go_on(
+    status: int, received: set[int], job: dict[str, str], saved: bool
+) -> str | None:
     """None after a cancel or a failure, or if Slurm has already requeued the job."""
-    if status in (1, 2) or job.get("Restarts") != os.environ.get("SLURM_RESTART_COUNT", "0"):
+    # srun also returns 1 if any worker was ever killed for memory, whatever its launch returns.
+    failed = status == 2 or (status == 1 and not saved)
+    if failed or job.get("Restarts") != os.environ.get("SLURM_RESTART_COUNT", "0"):
         return None
     if job.get("PreemptTime", "None") != "None":
         return "preemption"
@@ -144,8 +166,14 @@ def _job_id() -> str:
 
 
 def _describe_job() -> dict[str, str]:
-    text = subprocess.run(["scontrol", "show", "job", _job_id()], capture_output=True, text=True)
-    fields = dict(reversed(re.findall(r"(?:^|\s)(\w+)=(\S*)", text.stdout)))
+    for seconds in (0, 2, 10):  # a busy controller times out
+        time.sleep(seconds)
+        text = subprocess.run(
+            ["scontrol", "show", "job", _job_id()], capture_output=True, text=True
+        )
+        if text.returncode == 0:
+            break
+    fields = dict(reversed(re.findall(r"(?:^|\s)([\w/]+)=(\S*)", text.stdout)))
     return fields | dict(re.findall(r"^\s*(StdOut)=(.*)$", text.stdout, re.MULTILINE))
 
 

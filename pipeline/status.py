@@ -71,7 +71,7 @@ def in_words(found: dict[str, Any]) -> str:
 
 
 def main(argv: list[str] | None = None, prog: str = "python -m pipeline.status") -> int:
-    parser = argparse.ArgumentParser(prog, description=__doc__)
+    parser = argparse.ArgumentParser(prog, description=__doc__, epilog=f"example: {prog} runs/a")
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--verify", action="store_true", help="check every page's checksum")

@@ -32,7 +32,12 @@ RUNNING = {"JobState": "RUNNING", "Restarts": "0", "PreemptTime": "None"}
     ],
 )
 def test_when_a_job_queues_itself_again(status, received, job, reason):
-    assert slurm.reason_to_go_on(status, received, RUNNING | job) == reason
+    assert slurm.reason_to_go_on(status, received, RUNNING | job, status != 1) == reason
+
+
+def test_a_worker_that_was_killed_for_memory_does_not_end_the_chain():
+    assert slurm.reason_to_go_on(1, {USR1}, RUNNING, True) == "the time limit"
+    assert slurm.reason_to_go_on(1, set(), RUNNING, True) is None
 
 
 def test_it_gives_up_after_runs_that_save_nothing(monkeypatch, tmp_path):

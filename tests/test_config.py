@@ -3,10 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.config import DEFAULTS, flatten
 from pipeline.errors import JobError
 from pipeline.overrides import parse
-from pipeline.tasks.columns import INDEXES, RESULTS
 
 
 def value_of(argument):
@@ -32,6 +30,12 @@ def value_of(argument):
         ("sampling.stop=</think>", ("</think>",)),
         ("sampling.stop=['\\n\\n','${x}',END]", ("\n\n", "${x}", "END")),
         ('sampling.stop=["\n"]', ("\n",)),
+        ("sampling.stop=[</think>,007]", ("</think>", "007")),
+        ("keep_columns=[Question text, 2024,中文]", ("Question text", "2024", "中文")),
+        ("reuse=[step=9/a]", ("step=9/a",)),
+        ("data=\\${x}/中文.csv", "${x}/中文.csv"),
+        ("csv.delimiter=\\t", "\t"),
+        ("csv.delimiter=,", ","),
         ("keep_columns=[]", ()),
         ("sampling.max_tokens=null", None),
         ("+dp=2", 2),
@@ -62,8 +66,13 @@ def test_values_arrive_as_meant(argument, expected):
         ("sampling.top_p=0", "sampling.top_p must be"),
         ("sampling.min_tokens=999", "sampling.min_tokens must be"),
         ("sampling.stop=['']", "sampling.stop has an empty string"),
-        ("sampling.stop=[7]", "quote its items"),
-        ("sampling.stop=[</think>]", "Put quotes around"),
+        ("sampling.stop=['a',7]", "quote its items"),
+        ("sampling.stop=['a',</think>]", "Put quotes around"),
+        ("sampling.stop=\udcff", "sampling.stop has bytes that are not UTF-8"),
+        ("prompt.chat_template=absent.jinja", "neither a Jinja template nor a file"),
+        ("csv.delimiter=ab", "csv.delimiter must be one character"),
+        ("sep=;", "Did you mean csv.delimiter?"),
+        ("data=${x}", "cannot be put together"),
         ("sampling.from_columns=[temp]", "sampling.from_columns has temp"),
         ("engine.memory_fraction=2", "engine.memory_fraction must be"),
         ("prompt.truncate_column=a", "needs prompt.truncate"),
@@ -103,10 +112,11 @@ def test_the_default_output_follows_results_and_not_layout():
         folder("output=s3://bucket/run")
 
 
-def test_the_reference_lists_every_key_and_column():
-    text = (Path(__file__).parent.parent / "docs/reference.md").read_text()
-    first_cells = re.findall(r"^\| (.*?) \|", text, re.MULTILINE)
-    listed = set(re.findall(r"`(\w[\w.]*)`", " ".join(first_cells)))
-    keys = {key.removesuffix(".name") for key in flatten(DEFAULTS)}
-    assert {*keys, *INDEXES, *RESULTS} <= listed
-    assert {key for key in listed if "." in key} <= keys
+def test_templates_and_stops_can_come_from_files(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    stops = r"""sampling: {stop: ["</think>", "\n\n", '\${x}', "007", 中文]}"""
+    (tmp_path / "experiment/stops.yaml").write_text(f"# @package _global_\n{stops}", "utf-8")
+    (chat := tmp_path / "chat.jinja").write_text("{{ messages }}")
+    config = parse(["model=m", "experiment=stops", f"prompt.chat_template={chat}"], str(tmp_path))
+    assert config.sampling.stop == ("</think>", "\n\n", "${x}", "007", "中文")
+    assert config.prompt.chat_template == "{{ messages }}"

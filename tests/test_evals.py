@@ -15,9 +15,8 @@ import nbformat
 import pandas as pd
 import pytest
 
-import conf
 import pipeline
-from pipeline import library, overrides, report, signals
+from pipeline import bundled, library, overrides, report, signals
 from pipeline import run as command
 from pipeline.errors import JobError
 from pipeline.launch import launch
@@ -128,7 +127,7 @@ def test_every_recipe_runs_on_rows_of_its_shape(run, tmp_path, jsonl):
         "samples": recipe("samples", jsonl(["a", "b"], "two.jsonl")),
     }
     outputs["judge"] = recipe("judge", outputs["gsm8k"], "sampling.max_tokens=600")
-    assert outputs.keys() == {path.stem for path in conf.FOLDER.glob("experiment/*.yaml")}
+    assert outputs.keys() == {path.stem for path in bundled.CONF.glob("experiment/*.yaml")}
     tables = {name: pipeline.load(output) for name, output in outputs.items()}
     assert all(table.error.isna().all() for table in tables.values())
     assert len(tables["pass_at_k"]) == 32 and set(tables["mmlu"].choice) <= {*"ABCD"}

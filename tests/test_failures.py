@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from engine import Checkpoint, EngineConfig, EngineError, Tuning
-from engine.execution.memory import GIB
+from engine import GIB, Checkpoint, EngineConfig, EngineError, Tuning
 from engine.execution.runner import Runner
 from engine.kernels import select_kernels
 from engine.models.layers import Builder

@@ -10,9 +10,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-import conf
 import pipeline
 from engine import Checkpoint, EngineError
+from pipeline import bundled
 from pipeline.model import load_tokenizer
 from tests.doubles import Script
 from tests.test_engine import BOTH, assert_matches_transformers, generate, load, requests
@@ -129,7 +129,7 @@ def test_what_cannot_run_is_refused_by_name_without_its_weights(copy, change, na
 
 
 def train_pieces(**options):
-    lines = [json.loads(line)["prompt"] for line in conf.SAMPLE.read_text().splitlines()]
+    lines = [json.loads(line)["prompt"] for line in bundled.SAMPLE.read_text().splitlines()]
     settings = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "minloglevel": 2}
     settings |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     file = io.BytesIO()

@@ -93,7 +93,7 @@ def test_images_match_transformers(run, llava, tmp_path, kernels):
         assert abs(row.token_logprobs - logprobs).max() < 1e-4
 
 
-@pytest.mark.parametrize("layout", ["dp=2", pytest.param("pp=2", marks=pytest.mark.layouts)])
+@pytest.mark.parametrize("layout", ["dp=2", pytest.param("pp=2", marks=pytest.mark.slow)])
 def test_blocks_are_shared_by_equal_images_only_and_no_bit_changes(run, llava, jsonl, layout):
     rows = [{"prompt": "Same text", "image": url(png(40, 40, i % 3))} for i in range(9)]
     job = [f"model={llava[0]}", f"data={jsonl(rows)}"]

@@ -103,6 +103,7 @@ def test_a_template_file_is_verbatim_but_for_its_last_newline(tmp_path):
         ({"messages": HI}, {"tokenizer": NO_CHAT}, "tokenizer has none"),
         ({"prompt": "x"}, {"tokenizer": NO_CHAT, "system": "S"}, "prompt.system needs"),
         ({"messages": HI}, {"chat": False}, "prompt.chat=false"),
+        ({"prompt": "x"}, {"chat_template": "chatml"}, "no template, nor the name of one"),
         ({"messages": HI}, {"chat_template": "{% if"}, "chat template fails"),
     ],
 )

@@ -23,7 +23,7 @@ from tests.tiny import largest_error, load_reference, save_model
 JOB = ["sampling.temperature=1", "sampling.logprobs=0", "sampling.n=2", "engine.kv_cache_gib=0.01"]
 JOB += ["engine.max_num_batched_tokens=23", "launcher.max_restarts=0"]
 PROMPTS = [[*range(10, 10 + length)] for length in (1, 7, 8, 9, 60, 61)]
-MANY = pytest.mark.layouts
+MANY = pytest.mark.slow
 
 
 @pytest.fixture

@@ -88,6 +88,19 @@ def test_stopped_three_times_a_run_samples_no_token_twice(run, stop, jsonl):
     assert sampled + summary(output)["completion_tokens"] == total
 
 
+def test_the_same_command_finds_its_run_later_and_in_another_job(run, stop, jsonl, monkeypatch):
+    monkeypatch.chdir(jsonl(["a", "b"]).parent)
+    job = ["data=rows.jsonl", "output=null", "hydra.job.chdir=true"]
+    with pytest.raises(Stopped):
+        signals.listen()
+        run(*job, engine=StopsAt(4, load=Script()))
+    signals.listen()
+    monkeypatch.setenv("SLURM_JOB_ID", "2")
+    output = run(*job[:2], engine=Script())
+    assert [*Path("outputs").absolute().iterdir()] == [output] and summary(output)["resumed_tokens"]
+    assert len([*output.glob("_run/logs/*")]) == 2
+
+
 def test_a_damaged_spill_costs_only_compute(run, stop):
     output = stop(engine=StopsAt(4, load=Script()))
     before, spills = saved_tokens(output), sorted(output.glob("_run/*/spills/*"))

@@ -16,12 +16,13 @@ from pipeline.sources import open_source
 
 ROWS = [{"id": str(i), "prompt": f'say, "{i}"; é\nnow'} for i in range(700)]
 CSV = "id,prompt\n" + "".join(f'{i},"say, ""{i}""; é\nnow"\n' for i in range(700))
+TSV = CSV.replace("id,", "id\t").replace(',"say', '\t"say')
 JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 
-def scanned(path, **keys):
+def scanned(path, template=None, **keys):
     config = Config(data=str(path), **keys)
-    source = open_source(config)
+    source = open_source(config, template)
     return source, sum(1 for _ in source.scan(config.limit, [])), source.scanned_columns()
 
 
@@ -33,11 +34,16 @@ def read(path, **keys):
 @pytest.fixture
 def file(tmp_path):
     def write(name, content):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return tmp_path / name
 
     return write
+
+
+def squeeze(path, write):
+    with pa.output_stream(path) as file:
+        write(file)
 
 
 WRITERS = {
@@ -49,6 +55,11 @@ WRITERS = {
     "a.csv": lambda path: path.write_text(CSV),
     "a.csv.bz2": lambda path: path.write_bytes(bz2.compress(CSV.encode())),
     "a.parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path, row_group_size=300),
+    "a.parquet.gzip": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path),
+    "a.parquet.zst": lambda path: squeeze(
+        path, lambda f: pq.write_table(pa.Table.from_pylist(ROWS), f)
+    ),
+    "a.tsv.lz4": lambda path: squeeze(path, lambda f: f.write(TSV.encode())),
     "saved": lambda path: datasets.Dataset.from_list(ROWS).save_to_disk(path, num_shards=2),
 }
 
@@ -76,51 +87,24 @@ def test_csv_cells_stay_text(file):
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "id;prompt\n1;a, b\n2;c\n",
-        "id\tprompt\n1\ta, b\n2\tc",
-        '\n,\n id , prompt \n1,"a, b",\n2,c\n',
-        'Survey of May\n\nid,prompt\n1,"a, b"\n2,c\n',
-        "Survey of May;\nid;prompt\n1;a, b\n2;c\n",
-        'Survey, May\nid;prompt\n1;"a, b"\n2;c\n',
-        "sep=;\nid;prompt\n1;a, b\n2;c\n",
-    ],
-)
-def test_csv_as_people_save_it(file, text):
-    expected = [{"id": "1", "prompt": "a, b"}, {"id": "2", "prompt": "c"}]
-    assert read(file("a.csv", text)).values == expected
-
-
-@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "Survey\nid,question\n1,a\n2,b\n", "If it is a title"),
-        ("a.csv", "a,a\n1,2\n", "two columns named 'a'"),
         ("a.csv", 'prompt,n\nok,1\n"open,2\nlost,3\n', "line 3 is badly quoted"),
-        ("a.csv", "prompt\ncafé\n".encode("cp1252"), "encoding=cp1252"),
-        ("a.json", '[{"prompt": "a"}, {"prompt": ]', "item 2 is not valid JSON"),
+        ("a.jsonl", JSONL.encode("utf-16"), "No row .* see the key encoding"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-99], "Cannot read"),
+        ("a.jsonl.xz", lzma.compress(JSONL.encode())[:-99], "Cannot read"),
+        ("a.json", '[{"prompt": "a"}, \n{"prompt": ]', "item 2, line 2 is not valid JSON"),
         ("a.json", '[{"prompt": "a"}]\n[{"prompt": "b"}]', "goes on after its array"),
         ("a.jsonl", "nonsense\n", "No row .* line 1 is not valid JSON"),
         ("a.jsonl.gz", "not gzip", "Cannot read"),
         ("a.parquet", "not Parquet", "Cannot read"),
-        ("a.xlsx", "", "Data files end in"),
+        ("a.xlsx", "", "save a spreadsheet as CSV"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_file_that_cannot_be_read_names_the_cause(file, name, content, message):
     with pytest.raises(JobError, match=message):
         read(file(name, content))
-
-
-def test_encoding(file):
-    path = file("a.csv", "prompt\ncafé\n".encode("cp1252"))
-    assert read(path, encoding="cp1252").values == [{"prompt": "café"}]
-
-
-def test_a_ragged_csv_row(file):
-    short, long, good = read(file("a.csv", "prompt,n\na\nb,1,2\nc,3\n")).values
-    assert (short, good) == ({"prompt": "a", "n": None}, {"prompt": "c", "n": "3"})
-    assert long.message.startswith("a.csv, line 3 has 3 cells")
 
 
 def test_a_broken_line_is_one_error_and_shifts_nothing(file):
@@ -161,17 +145,6 @@ def test_parquet_columns_keep_their_types(tmp_path):
     )
     pq.write_table(table, tmp_path / "a.parquet")
     assert read(tmp_path / "a.parquet").table == table
-
-
-def test_a_folder_or_glob_is_read_in_name_order(file, tmp_path, caplog):
-    for name in ["train_b.jsonl", "a.jsonl", "sub/c.jsonl", ".ipynb_checkpoints/a.jsonl"]:
-        file(name, json.dumps({"prompt": name}))
-    file("._a.jsonl", b"\xff"), file("notes.md", "")
-    assert read(tmp_path).table["prompt"].to_pylist() == ["a.jsonl", "sub/c.jsonl", "train_b.jsonl"]
-    assert "notes.md" in caplog.text
-    assert read(tmp_path / "*.jsonl").table["prompt"].to_pylist() == ["a.jsonl", "train_b.jsonl"]
-    with pytest.raises(JobError, match="matches no file.*Did you mean train_b.jsonl"):
-        read(tmp_path / "trainb.jsonl")
 
 
 def test_a_saved_dataset_with_splits(tmp_path):

@@ -97,8 +97,9 @@ def test_a_batch_file_goes_in_and_out(run, jsonl, tmp_path, caplog):
     shape = {"type": "json_schema", "json_schema": {"name": "item", "schema": ITEM}}
     lines = [
         line("chat", n=2, temperature=1, max_completion_tokens=3, logprobs=True, top_logprobs=2),
-        line("text", prompt="raw", max_tokens=4, logprobs=1, stream=False, user="me"),
+        line("text", prompt=["raw"], max_tokens=4, logprobs=1, stream=False, user="me"),
         line("json", response_format=shape, max_tokens=40),
+        line("several", prompt=["a", "b"]),
         line("bias", logit_bias={"5": 1}),
         line("tools", tools=[{"type": "function", "function": {"name": "f"}}]),
         line("embed") | {"url": "/v1/embeddings"},
@@ -113,6 +114,7 @@ def test_a_batch_file_goes_in_and_out(run, jsonl, tmp_path, caplog):
     assert (len(chat.choices), chat.usage.completion_tokens, chat.usage.prompt_tokens) == (2, 6, 6)
     assert [len(token.top_logprobs) for token in chat.choices[1].logprobs.content] == [2] * 3
     jsonschema.validate(json.loads(shaped.choices[0].message.content), ITEM)
+    assert "several prompts" in found["several"]["error"]["message"]
     text = Completion.model_validate(found["text"]["response"]["body"])
     assert text.usage.prompt_tokens == len(text.choices[0].logprobs.tokens) == 4
     for name, words in {"bias": "body.logit_bias", "tools": "body.tools", "embed": "url"}.items():

@@ -26,14 +26,14 @@ def test_selfcheck_names_each_broken_kernel_and_goes_on(tmp_path, monkeypatch):
     logsumexp = CpuKernels.logsumexp
     monkeypatch.setattr(CpuKernels, "logsumexp", lambda k, x: logsumexp(k, x) + 1e-5 * len(x))
     assert failed() == [
-        "logsumexp, float32: batch against alone",
         "engine: batch against alone",
         "engine: whole prompts against chunks",
+        "logsumexp, float32: batch against alone",
     ]
     monkeypatch.setattr(CpuKernels, "logsumexp", lambda k, x: logsumexp(k, x) + 1)
     assert failed() == [
-        "logsumexp, float32: against the reference",
         "engine: against the reference",
+        "logsumexp, float32: against the reference",
     ]
 
 

@@ -24,13 +24,13 @@ import engine.kernels
 from engine import Engine, EngineConfig, EngineError, Request, SamplingParams, Tuning
 from engine.execution import inputs
 from engine.execution.graphs import ladder
-from engine.execution.memory import GIB
 from engine.execution.runner import Runner
 from engine.kernels import select_kernels
 from engine.kernels import triton as kernels
 from engine.kernels.interface import ACTIVATIONS, NO_WINDOW, Batch, Heads, Layout, Matrix, Norm
 from engine.kernels.triton.planning import most_integers, plan_items
 from engine.kernels.triton.tiles import Target, Tile
+from engine.machine import GIB
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import Decoder
 from engine.models.layers import Builder

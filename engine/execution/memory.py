@@ -7,17 +7,13 @@ from typing import NamedTuple
 
 from engine.config import EngineConfig, Limits
 from engine.errors import EngineError
-from engine.machine import usable_memory
-from engine.models.sharding import largest_share, name_layouts
-from engine.models.spec import Spec
+from engine.machine import GIB, gib, usable_memory
 from engine.request import MAX_LOGPROBS, Request, SamplingParams
 from engine.step import Seated, Step
 
 log = logging.getLogger(__name__)
 
-GIB = 1 << 30
 MARGIN = GIB // 2  # on a GPU: fragmentation, the graphs themselves, kernels loaded late
-WEIGHTS_SHARE = 0.8  # of the memory, in a layout that is suggested; the cache needs the rest
 IDLE_BYTES = GIB // 4  # host memory is only taken when touched, so unused prefixes do cost
 
 
@@ -36,39 +32,14 @@ DEFAULTS = {
 }
 
 
-def gib(size: float) -> str:
-    return f"{size / GIB:.2f} GiB"
-
-
-def require_room_on_gpu(
-    config: EngineConfig, spec: Spec, itemsize: int, free: int, total: int
-) -> None:
-    allowed = total if config.tuning.kv_cache_gib else _fraction(config) * total
-    room, weights = min(free, allowed), largest_share(spec, config.tp, config.pp) * itemsize
-    if weights >= room:
-        room = WEIGHTS_SHARE * room - MARGIN
-        others = name_layouts(spec, lambda tp, pp: largest_share(spec, tp, pp) * itemsize < room)
-        raise EngineError(
-            f"The model does not fit: its weights take {gib(weights)} of a GPU at tp={config.tp} "
-            f"pp={config.pp}. The GPU has {gib(total)}, of which {gib(free)} is free and "
-            f"engine.memory_fraction allows {gib(allowed)}. These would fit: {others or 'none'}."
-        )
-
-
-def require_room_on_host(config: EngineConfig, spec: Spec) -> None:
-    """At 16 bits, which is the least: weights keep the precision that they are stored in."""
-    weights = 2 * largest_share(spec, config.tp, config.pp) * config.replicas
-    if weights >= (total := usable_memory()):
-        raise EngineError(
-            f"The model does not fit: the weights of {config.replicas} processes take at least "
-            f"{gib(weights)}, and this job has {gib(total)} here. Lower dp, or ask for more memory."
-        )
+def memory_fraction(config: EngineConfig) -> float:
+    return config.tuning.memory_fraction or DEFAULTS[config.device].memory_fraction
 
 
 def host_cache_bytes(config: EngineConfig, weights: int) -> float:
     if config.tuning.kv_cache_gib:
         return config.tuning.kv_cache_gib * GIB
-    return usable_memory() * _fraction(config) / config.replicas - weights
+    return usable_memory() * memory_fraction(config) / config.replicas - weights
 
 
 def gpu_cache_bytes(config: EngineConfig, weights: int, peak: int, free: int, total: int) -> float:
@@ -83,7 +54,7 @@ def gpu_cache_bytes(config: EngineConfig, weights: int, peak: int, free: int, to
         if wanted * GIB > free - working:
             raise EngineError(f"engine.kv_cache_gib={wanted} does not fit. {numbers}")
         return wanted * GIB
-    planned = total * _fraction(config) / config.replicas - weights - working
+    planned = total * memory_fraction(config) / config.replicas - weights - working
     size = min(planned, free - working)
     if size <= 0:
         raise EngineError(
@@ -126,7 +97,3 @@ def worst_steps(limits: Limits) -> list[Step]:
         step.seated.append(Seated(seat, Request(seat, [0], params), 0, array("i", [0])))
     scores = [(place, 0, MAX_LOGPROBS) for place in range(len(step.tokens))]
     return [step, dataclasses.replace(step, draws=[], scores=scores)]
-
-
-def _fraction(config: EngineConfig) -> float:
-    return config.tuning.memory_fraction or DEFAULTS[config.device].memory_fraction

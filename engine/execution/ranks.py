@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import os
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from queue import SimpleQueue
@@ -39,6 +40,8 @@ class Ranks:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         if config.device == "cuda":
+            # Registering a graph's buffers is known to hang, with expandable segments or RDMA.
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
             torch.cuda.set_device(config.rank % torch.cuda.device_count())
         backend = "nccl" if config.device == "cuda" else "gloo"
         store = _call(_store, config.rendezvous)
@@ -77,6 +80,10 @@ class Ranks:
         if self.size > 1:
             _call(dist.all_reduce, value, dist.ReduceOp.MIN, self._control)
         return int(value)
+
+    def agree(self, text: str) -> bool:
+        number = zlib.crc32(text.encode())
+        return self.least(number) == -self.least(-number)
 
     def pass_on(self, hidden: Tensor) -> None:
         _call(dist.send, hidden, self.shard.rank - self.shard.tp)

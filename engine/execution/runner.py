@@ -13,12 +13,14 @@ from engine.config import EngineConfig, Limits
 from engine.errors import EngineError
 from engine.execution import inputs, memory
 from engine.execution.cuda import Cuda
+from engine.execution.fit import Fit
 from engine.execution.graphs import Graphs
 from engine.execution.ranks import Ranks
 from engine.execution.sampler import Sampler
 from engine.execution.transfer import upload
 from engine.kernels import select_kernels
 from engine.kernels.interface import Capturable, Layout
+from engine.machine import usable_memory
 from engine.models.adapter import Adapter
 from engine.models.checkpoint import Checkpoint
 from engine.models.decoder import Decoder
@@ -38,6 +40,12 @@ class Runner:
         dtype = checkpoint.resolve_dtype(config.dtype, config.device)
         self.kernels = select_kernels(tuning.kernels, config.device, dtype, tuning.reproducible)
         self.numerics = dataclasses.replace(self.kernels.numerics, tp=config.tp)
+        if not self.ranks.agree(f"{self.numerics.kernels} {self.kernels.block_size}"):
+            raise EngineError(
+                f"A replica's ranks need the same kernels, but only some of them have "
+                f"{self.numerics.kernels} on {self.numerics.device}. Run pipeline.doctor on each "
+                "node, or set engine.kernels=reference."
+            )
         self.graphs: Graphs | None = None
         self.tower: Tower | None = None
         # On a CPU, receiving blocks. The last stage would hold up the steps that feed the others.
@@ -111,10 +119,9 @@ class Runner:
         defaults, shard = memory.DEFAULTS[config.device], self.ranks.shard
         length = checkpoint.context_length(config.max_model_len)
         tokens = tuning.max_num_batched_tokens or defaults.batched_tokens
-        if cuda:
-            memory.require_room_on_gpu(config, spec, kernels.dtype.itemsize, *cuda.memory())
-        else:
-            memory.require_room_on_host(config, spec)
+        free, total = cuda.memory() if cuda else (None, usable_memory())
+        actual = dataclasses.replace(config, device="cuda", dtype=self.numerics.dtype)
+        Fit(checkpoint, actual if cuda else config, total, free).require_weights()
         weights = _open_weights(config, checkpoint, kernels.device)
         if checkpoint.family.sees_images and shard.first:
             from engine.models.vision import Tower  # slow to import

@@ -114,15 +114,16 @@ class Sampler:
         """Each row's token and then its `top` best, with log-probabilities from the raw logits."""
         logits = self._logits(hidden)
         settings, steered = upload(numbers, np.float64, logits.device), _edited(logits, edits)
-        if masks:
-            steered = steered.masked_fill(_banned(masks, logits), -torch.inf)
-        ids = self._kernels.sample(steered, settings)[:, None].long()
         normalisers = self._kernels.logsumexp(logits)[:, None]
+        best = [_best(logits, top)] if top else []
+        values = [logits.gather(1, ids) for ids in best]
+        if masks:  # in place, since a token that is drawn was not masked
+            steered.masked_fill_(_banned(masks, logits), -torch.inf)
+        ids = self._kernels.sample(steered, settings)[:, None].long()
+        chosen = logits.gather(1, ids)
         if masks:  # a row with no token left fails, like one whose logits are broken
-            normalisers.masked_fill_(steered.gather(1, ids).isneginf(), torch.nan)
-        if top:
-            ids = torch.cat((ids, _best(logits, top)), dim=1)
-        return ids, logits.gather(1, ids) - normalisers
+            chosen.masked_fill_(steered.gather(1, ids).isneginf(), torch.nan)
+        return torch.cat((ids, *best), dim=1), torch.cat((chosen, *values), dim=1) - normalisers
 
 
 def _results(ids: Tensor, logprobs: Tensor, counts: np.ndarray) -> Callable[[], Sampled]:

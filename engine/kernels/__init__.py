@@ -16,6 +16,8 @@ from engine.kernels.reference import ReferenceKernels
 
 log = logging.getLogger(__name__)
 
+AGAIN = "pip's --force-reinstall --no-deps --no-cache-dir"  # or it keeps the wheel that it built
+
 
 def select_kernels(name: str, device: str, dtype: str, reproducible: bool = True) -> Kernels:
     """`auto` falls back to the reference kernels and says so. A named back end runs or fails."""
@@ -38,7 +40,7 @@ def _cpu_obstacle(device: str) -> str | None:
     if device != "cpu":
         return "the CPU kernels need device=cpu"
     if not library.usable_builds():
-        return "the CPU kernels are not built; install g++ (or clang with OpenMP) and reinstall"
+        return "the CPU kernels are not built; install g++, and then Arriero again with " + AGAIN
     return None
 
 
@@ -51,8 +53,9 @@ def _triton_obstacle(device: str) -> str | None:
     if (capability := torch.cuda.get_device_capability()) < (8, 0):
         return "this GPU is sm_{}{}, and Triton uses tensor cores from sm_80 on".format(*capability)
     # Triton compiles a small C launcher at its first use.
-    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "gcc", "clang"))):
-        return "Triton needs a C compiler; install gcc or set CC"
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"Triton needs a C compiler, and there is no {compilers[0]}; install gcc or set CC"
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         return "Triton needs Python.h; install Python's development headers"
     return None

@@ -1,8 +1,6 @@
 """What can be known of a model without its weights."""
 
-import functools
 import logging
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +20,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")  # none follows
 class Checkpoint:
     """Opening one fetches only its configs, and refuses what the engine cannot run."""
 
-    fetch = staticmethod(files.fetch)
+    fetch, read_json = staticmethod(files.fetch), staticmethod(files.read_json)
 
     def __init__(self, model: str, revision: str | None = None) -> None:
         self.name = model
@@ -85,23 +83,6 @@ class Checkpoint:
 
     def require_layout(self, tp: int, pp: int) -> None:
         sharding.require_layout(self.spec, tp, pp)
-
-    def name_layouts(self, wanted: Callable[[int, int], bool]) -> str:
-        return sharding.name_layouts(self.spec, wanted)
-
-    def footprint(self, tp: int, pp: int, weight_size: int, cache_size: int) -> tuple[int, int]:
-        """The most bytes on any rank, of weights and of cache for one token."""
-        spec, first = self.spec, sharding.Shard(tp, pp, tp * pp - 1)
-        weights = max(
-            sharding.largest_share(spec, tp, pp), first.weights(spec) + self._tower_weights
-        )
-        entries = 2 * len(first.layers(spec)) * first.cut(spec.kv_heads).length * spec.head_dim
-        return weights * weight_size, entries * cache_size
-
-    @functools.cached_property
-    def _tower_weights(self) -> int:
-        processor = self.image_processor()
-        return processor.model.num_parameters() if processor else 0
 
     def resolve_dtype(
         self, dtype: str, device: str, capability: tuple[int, int] | None = None

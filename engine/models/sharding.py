@@ -75,10 +75,6 @@ class Shard:
         return rows * width + divided // self.tp
 
 
-def largest_share(spec: Spec, tp: int, pp: int) -> int:
-    return max(Shard(tp, pp, rank).weights(spec) for rank in range(0, tp * pp, tp))
-
-
 def require_layout(spec: Spec, tp: int, pp: int) -> None:
     if obstacle := _obstacle(spec, tp, pp):
         others = name_layouts(spec, lambda *layout: layout[0] * layout[1] == tp * pp)

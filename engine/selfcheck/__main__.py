@@ -1,4 +1,4 @@
-"""Checks each tuned kernel against the reference on this device, then batch against alone, graph
+"""Checks each tuned kernel against the reference on this device, batch against alone, graph
 against eager, and overlap on against off. It goes on after a failure."""
 
 import argparse
@@ -23,6 +23,7 @@ Check = tuple[str, Callable[[], None]]
 
 
 def checks(config: EngineConfig, dtypes: list[str], folder: Path) -> Iterator[Check]:
+    yield from StepChecks(folder, config).all()  # first: one needs Triton's cache to be cold
     for dtype in dtypes:
         kernels = select_kernels(config.tuning.kernels, config.device, dtype)
         for name, case in cases(FULL):
@@ -34,7 +35,6 @@ def checks(config: EngineConfig, dtypes: list[str], folder: Path) -> Iterator[Ch
                 f"{name}, {dtype}: batch against alone",
                 partial(against_pieces, case, kernels, FULL.pieces),
             )
-    yield from StepChecks(folder, config).all()
 
 
 def run_all(checks: Iterable[Check]) -> list[dict[str, Any]]:

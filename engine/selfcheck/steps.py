@@ -56,6 +56,8 @@ class StepChecks:
 
     def all(self) -> Iterator[tuple[str, Callable[[], None]]]:
         same = functools.partial(functools.partial, self._same)
+        if self._config.device == "cuda":  # first, or the others would have compiled everything
+            yield "engine: no wait and no compile after warm-up", self._never_waits
         yield "engine: against the reference", self._near_reference
         yield "engine: batch against alone", same(max_num_seqs=1, prefix_cache=False)
         yield "engine: whole prompts against chunks", same(max_num_batched_tokens=45)
@@ -63,7 +65,6 @@ class StepChecks:
         if self._config.device == "cuda":
             yield "engine: graph against eager", same(graphs=False)
             yield "engine: fast mode", functools.partial(self._near_reference, reproducible=False)
-            yield "engine: no wait and no compile after warm-up", self._never_waits
 
     @functools.cached_property
     def _expected(self) -> dict[Any, list[Output]]:

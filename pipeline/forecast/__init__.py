@@ -18,8 +18,8 @@ from pipeline.tasks.columns import OutputColumns
 
 def forecast(config: Config) -> Iterator[str]:
     """Lines as they become known. It ends in a JobError if the run would fail."""
-    template, source = read_template(config.prompt), open_source(config)
-    examples = open_examples(config)
+    template = read_template(config.prompt)
+    source, examples = open_source(config, template), open_examples(config, template)
     EarlierRuns(config.reuse).close()
     files, output = ModelFiles(config, {}), config.output_folder()
     if config.download:

@@ -1,51 +1,42 @@
-"""Whether a model fits a device, and in which layouts."""
+"""What `pipeline.plan` says of memory."""
 
-from engine import Checkpoint, usable_memory
-from pipeline.commands import GIB, gib
+from engine import GIB, Checkpoint, EngineConfig, Fit, gib, usable_memory
 from pipeline.config import Config
-
-STEP_BYTES = 2 * GIB  # a guess, for activations, graphs and CUDA; a worker measures its own
 
 
 def fit(config: Config, checkpoint: Checkpoint, longest: int) -> tuple[list[str], str | None]:
     """What there is to say, and what is wrong if it does not fit."""
-    memory, on_gpu = _device_memory(config)
-    wide = config.dtype == "float32"
-    if on_gpu:
-        sizes, where = (4, 4) if wide else (2, 2), f"each GPU of {gib(memory)}"
-        room = (config.engine.memory_fraction or 0.9) * memory - STEP_BYTES
-    else:  # weights stay as they are stored, and the cache is float32
-        stored = 4 if config.adapter else getattr(checkpoint.config.dtype, "itemsize", 4)
-        sizes = (stored if wide or config.dtype == "auto" else 2, 4)
-        processes = config.tp * config.pp * (1 if config.dp == "auto" else config.dp)
-        room = (config.engine.memory_fraction or 0.6) * memory / processes
-        where = f"each of {processes} processes on this host of {gib(memory)}"
-
-    def tokens(tp: int, pp: int) -> int:
-        weights, per_token = checkpoint.footprint(tp, pp, *sizes)
-        return int(room - weights) // per_token
-
-    weights, held = (
-        checkpoint.footprint(config.tp, config.pp, *sizes)[0],
-        tokens(config.tp, config.pp),
+    gpu, tp, pp = _gpu_memory(config), config.tp, config.pp
+    processes = 1 if gpu else tp * pp * (1 if config.dp == "auto" else config.dp)
+    engine = EngineConfig(
+        config.model,
+        device="cuda" if gpu else "cpu",
+        dtype=config.dtype,
+        tuning=config.engine,
+        replicas=processes,
+        adapter=config.adapter,
     )
+    found = Fit(checkpoint, engine, total := gpu or usable_memory())
+    weights, held = found.weight_bytes(tp, pp), found.cache_tokens(tp, pp)
+    where = "each GPU" if gpu else f"each of {processes} processes on this host"
     lines = [
-        f"Memory at tp={config.tp} pp={config.pp}, for {where}: {weights:,} bytes ({gib(weights)}) "
-        f"of weights, and a cache of {max(0, held):,} tokens. The longest row needs {longest:,}."
+        f"Memory at tp={tp} pp={pp}, for {where} of {gib(total)}: {weights:,} bytes "
+        f"({gib(weights)}) of weights, and a cache of {held:,} tokens. The longest row needs "
+        f"{longest:,}."
     ]
-    if not on_gpu:
+    if not gpu:
         lines.append("To plan for GPUs from here, set plan.memory_gib to the memory of one.")
     if held >= max(1, longest):
         return [*lines, "It fits."], None
-    others = on_gpu and checkpoint.name_layouts(lambda tp, pp: tokens(tp, pp) >= max(1, longest))
+    others = gpu and found.layouts(longest)
     return lines, "It does not fit." + (f" These layouts do: {others}." if others else "")
 
 
-def _device_memory(config: Config) -> tuple[float, bool]:
+def _gpu_memory(config: Config) -> float | None:
     import torch
 
     if config.plan.memory_gib:
-        return config.plan.memory_gib * GIB, True
+        return config.plan.memory_gib * GIB
     if config.device != "cpu" and torch.cuda.is_available():
-        return torch.cuda.get_device_properties(0).total_memory, True
-    return usable_memory(), False
+        return torch.cuda.get_device_properties(0).total_memory
+    return None

@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import pyarrow as pa
+
 from engine import Engine, EngineError
 from pipeline.config import Config
 from pipeline.errors import JobError, Stopped
@@ -43,7 +45,7 @@ def launch(config: Config, load_engine: LoadEngine = Engine.load, disk: Disk | N
             store = Store(disk, manifest, config.checkpoint.verify)
             stack.callback(_summarise, store, crew, timeline)
             if manifest.rows == 0 and not store.complete:
-                nothing = job.outputs.schema.empty_table()
+                nothing = pa.Table.from_batches([], job.outputs.schema)
                 store.commit(0, encode_part(nothing, job.run_id, 0, {}, [], {}))
             if not store.complete:
                 if logged:
@@ -69,7 +71,7 @@ def _replicas(config: Config) -> contextlib.AbstractContextManager[list[list[Dev
     if config.launcher.name == "local":
         return contextlib.nullcontext(assign_devices(config))
     if not importlib.util.find_spec("ray"):
-        raise JobError("launcher=ray needs Ray on every node: pip install 'arriero[ray]'.")
+        raise JobError("launcher=ray needs Ray on every node: pip install ray.")
     from pipeline.launch.ray_cluster import replicas_on_ray
 
     return replicas_on_ray(config)

@@ -27,7 +27,8 @@ class Crew:
         self._settings = settings
         self._inbox: Inbox = queue.SimpleQueue()
         self._deaths: Counter[int] = Counter()  # by rank, since it last saved any work
-        self._processes = Counter(d.node and d.node.name for own in replicas for d in own)
+        nodes = Counter(device.node and device.node.name for own in replicas for device in own)
+        self._most_on_a_node = max(nodes.values())
         self.everyone = [Worker(rank, own, self._inbox) for rank, own in enumerate(replicas)]
         self.live = list(self.everyone)
 
@@ -99,7 +100,7 @@ class Crew:
             dtype=model.dtype,
             max_model_len=model.max_model_len,
             tuning=config.engine,
-            replicas=max(self._processes.values()) if kind == "cpu" else 1,
+            replicas=self._most_on_a_node if kind == "cpu" else 1,
             tp=config.tp,
             pp=config.pp,
         )

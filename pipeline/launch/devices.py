@@ -57,7 +57,10 @@ def count_gpus() -> int:
         return 0
     import torch
 
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not torch.cuda.is_available():
+        return 0
+    torch.cuda.init()  # before this, torch asks NVML, which counts MIG devices otherwise
+    return torch.cuda.device_count()
 
 
 def capacity(config: Config) -> int:

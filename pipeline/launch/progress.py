@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from tqdm.auto import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from pipeline.commands import gib
+from engine import gib
 from pipeline.launch.crew import Crew
 from pipeline.launch.summary import Timeline
 from pipeline.launch.worker import Worker

@@ -7,13 +7,8 @@ from typing import Any
 from pipeline.launch.worker import Worker
 from pipeline.store import Store
 
-TOTALS: tuple[str, ...] = (
-    "prompt_tokens",
-    "computed_prompt_tokens",
-    "completion_tokens",
-    "preemptions",
-)
-TOTALS += ("resumed_tokens", "reused_samples")
+TOTALS = ["prompt_tokens", "computed_prompt_tokens", "completion_tokens", "preemptions"]
+TOTALS += ["resumed_tokens", "reused_samples"]
 PER_WORKER = ("rows", "completion_tokens", "weight_bytes", "peak_cache_bytes", "peak_memory_bytes")
 MANY_CUT_SHORT = 0.1
 

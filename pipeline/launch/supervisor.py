@@ -64,10 +64,8 @@ class Supervisor:
                     self._claims.leave()
 
     def _turn(self) -> None:
-        poll_at, save_at = (
-            self._polled + POLL_SECONDS,
-            self._saved + self._config.checkpoint.seconds,
-        )
+        poll_at = self._polled + POLL_SECONDS
+        save_at = self._saved + self._config.checkpoint.seconds
         if event := self._crew.receive(min(poll_at, save_at) - monotonic()):
             self._handle(*event)
         if monotonic() >= save_at:

@@ -1,7 +1,10 @@
 """Chats: one form whichever file format they came through, and then their tokens."""
 
+import contextlib
+import re
 from typing import Any
 
+from pipeline import json_text
 from pipeline.config import Prompt
 from pipeline.errors import RowError
 from pipeline.prompts.images import source_of
@@ -9,6 +12,20 @@ from pipeline.prompts.images import source_of
 Message = dict[str, Any]  # its content is text, and any images are listed under IMAGES
 IMAGES = "image sources"
 REASONING_START, REASONING_END = "<think>", "</think>"
+CHAT_NAMES = ("messages", "conversations", "conversation")  # of columns that hold chats
+USUAL_ROLES = ("system", "user", "assistant", "tool")
+# ShareGPT's and OpenAI's words for the same things.
+KEYS = {"role": "role", "content": "content", "from": "role", "value": "content"}
+ROLES = {"human": "user", "observation": "tool", "developer": "system"}
+ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
+
+
+def chat_in(cell: str) -> str | list[Any]:
+    """A CSV can hold a chat only as JSON text. Other text is a plain prompt."""
+    try:
+        return json_text.loads(cell) if re.match(r"\s*\[\s*[{\]]", cell) else cell
+    except ValueError as error:
+        raise RowError("bad_row", f"the chat {error}; write it with json.dumps") from None
 
 
 def clean_chat(chat: list[Any]) -> list[Message]:
@@ -54,8 +71,12 @@ def render_chat(
         chat = [{"role": "system", "content": settings.system}, *chat]
     options = {"add_generation_prompt": True, "chat_template": settings.chat_template}
     options |= settings.chat_template_kwargs | ({"tools": tools} if tools else {})
-    chat = list(map(_in_parts, chat)) if in_parts else chat
-    return tokenizer.apply_chat_template(chat, tokenize=False, **options)
+    messages = list(map(_in_parts, chat)) if in_parts else chat
+    text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    for message in chat:  # many templates pass over a role that they do not know
+        if message["role"] not in USUAL_ROLES and message["content"].strip() not in text:
+            raise ValueError(f"it leaves out messages with the role {message['role']}")
+    return text
 
 
 def _in_parts(message: Message) -> Message:
@@ -73,8 +94,16 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _message(number: int, message: Any) -> Message:
+    if isinstance(message, dict) and "role" not in message:
+        message = {KEYS.get(key.casefold(), key): value for key, value in message.items()}
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise RowError("bad_row", f"message {number} has no role; messages have role and content")
+    role = message["role"].strip().casefold()
+    message["role"] = ROLES.get(role, role)
+    for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+        # OpenAI gives a call's arguments as JSON text, and chat templates take an object.
+        with contextlib.suppress(TypeError, KeyError, ValueError, AttributeError):
+            call["function"]["arguments"] = json_text.loads(call["function"]["arguments"])
     content = message.get("content", "" if message["role"] == "assistant" else None)
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         kinds = ("image", "image_url")

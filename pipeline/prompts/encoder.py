@@ -10,12 +10,16 @@ from typing import Any, NamedTuple, cast
 from engine import Image
 from pipeline.config import Prompt
 from pipeline.errors import RowError
+from pipeline.json_text import is_unicode
 from pipeline.model import token_ids
 from pipeline.prompts import images
 from pipeline.prompts.plan import PromptPlan
 from pipeline.prompts.renderer import Draft, Renderer
+from pipeline.prompts.template import MAX_TEXT, too_much_text
 
 log = logging.getLogger(__name__)
+
+AHEAD_TEXT = 1 << 17  # characters; longer ones go alone, since a token takes 100 bytes meanwhile
 
 Build = Callable[[list[str]], list[int]]
 Fitted = tuple[int, list[int], list[list[int]]]  # the uncut length, the prompt, it with each ending
@@ -88,6 +92,8 @@ class PromptEncoder:
         text = ""
 
         def wholes() -> list[list[int]]:
+            if len(text) + max(map(len, endings), default=0) > MAX_TEXT:
+                raise too_much_text()
             return [tokenise(text + ending) for ending in endings or [""]]
 
         def build(pieces: list[str]) -> list[int]:
@@ -116,7 +122,8 @@ class PromptEncoder:
                 if not _is_ids(value := self.value(row)):
                     draft = self._renderer.draft(row, value, [])
                     text = draft.render(draft.pieces)
-                    texts[self._special(draft.chat)] += [text + ending for ending in endings]
+                    if len(text) < AHEAD_TEXT and is_unicode(text):
+                        texts[self._special(draft.chat)] += [text + ending for ending in endings]
         self._ahead = {}
         for special, batch in texts.items():
             if batch:
@@ -126,6 +133,8 @@ class PromptEncoder:
 
     def _tokenise(self, text: str, chat: bool) -> list[int]:
         special = self._special(chat)
+        if not is_unicode(text):
+            raise RowError("bad_row", "the prompt has half a surrogate pair")
         return self._ahead.get((text, special)) or token_ids(self._tokenizer, text, special)
 
     def _special(self, chat: bool) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.errors import JobError, RowError
+from pipeline.prompts.template import Cells
 from pipeline.sources import Source, match_column, open_source
 
 SHOTS = "shots"
@@ -27,7 +28,7 @@ class Shots:
         return found
 
 
-def open_examples(config: Config, commit: str | None = None) -> Source | None:
+def open_examples(config: Config, template: str | None, commit: str | None = None) -> Source | None:
     wanted = config.fewshot
     if not wanted.n:
         return None
@@ -37,7 +38,7 @@ def open_examples(config: Config, commit: str | None = None) -> Source | None:
     if wanted.data not in (None, config.data):
         where = dataclasses.replace(where, data=wanted.data, subset=None, data_revision=None)
     try:
-        return open_source(where, commit)
+        return open_source(where, template, commit)
     except JobError as error:
         raise JobError(f"For fewshot.data and fewshot.split: {error}") from None
 
@@ -56,7 +57,7 @@ def read_shots(config: Config, source: Source) -> Shots:
             if isinstance(row, RowError):
                 raise JobError(f"A few-shot example cannot be read: {row.message}.")
             if len(alike := examples[_key(row, match)]) < count:
-                alike.append(row)
+                alike.append(Cells(row))
     return Shots(count, match, dict(examples))
 
 

@@ -12,11 +12,11 @@ from jinja2 import TemplateSyntaxError
 from pipeline import openai_batch
 from pipeline.config import Config, Prompt
 from pipeline.errors import JobError
-from pipeline.prompts.chats import REASONING_END, reasoning_is_open, render_chat
+from pipeline.prompts.chats import CHAT_NAMES, REASONING_END, reasoning_is_open, render_chat
 from pipeline.prompts.fewshot import SHOTS, Shots
 from pipeline.prompts.images import detect_column
 from pipeline.prompts.template import template_names
-from pipeline.sources import Columns
+from pipeline.sources import PROMPT_NAMES, Columns
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +136,8 @@ def _kind(field: pa.Field) -> str | None:
 
 def _detect(columns: Columns, *taken: str | None) -> str:
     names = columns.schema.names
-    found = [name for name in names if name.strip().casefold() in ("prompt", "messages")]
+    found = [name for name in names if name.strip().casefold() in PROMPT_NAMES]
+    found = found or [name for name in names if name.strip().casefold() in CHAT_NAMES]
     found = found or [
         field.name for field in columns.schema if _kind(field) and field.name not in taken
     ]
@@ -160,6 +161,8 @@ def _try_chat_template(config: Config, tokenizer: Any, in_parts: bool, strict: b
                 "prompt.chat_template_kwargs."
             ) from None
         return
+    if text == settings.chat_template:
+        raise JobError(f"prompt.chat_template={text} is no template, nor the name of one.")
     source = str(settings.chat_template or tokenizer.chat_template)
     switch = next(iter(re.findall(r"\b\w*thinking\b", source)), "enable_thinking")
     by_default = "enable_thinking" in source and REASONING_END not in text

@@ -1,15 +1,21 @@
 """From a row to its prompt's text."""
 
-import contextlib
 import functools
-import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pipeline import openai_batch
 from pipeline.config import Prompt
 from pipeline.errors import RowError
-from pipeline.prompts.chats import IMAGES, Message, clean_chat, render_chat, with_images
+from pipeline.prompts.chats import (
+    CHAT_NAMES,
+    IMAGES,
+    Message,
+    chat_in,
+    clean_chat,
+    render_chat,
+    with_images,
+)
 from pipeline.prompts.fewshot import SHOTS
 from pipeline.prompts.plan import PromptPlan
 from pipeline.prompts.template import Template
@@ -39,9 +45,8 @@ class Renderer:
             value = openai_batch.prompt_of(row)
         else:
             value = self._fill(row) if self._template else row.get(column)
-        if column.casefold() == "messages" and isinstance(value, str):  # as a CSV must hold them
-            with contextlib.suppress(ValueError, RecursionError):
-                value = chat if isinstance(chat := json.loads(value), list) else value
+        if column.strip().casefold() in CHAT_NAMES and isinstance(value, str):
+            value = chat_in(value)
         if value is None or value == [] or (value == "" and not may_be_empty):
             raise RowError("bad_row", f"the prompt is {'missing' if value is None else 'empty'}")
         if not isinstance(value, str | list):

@@ -10,8 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from pipeline.commands import exit_status
 from pipeline.report.figures import compare, tally
-from pipeline.results import differences
-from pipeline.store.contents import Contents
+from pipeline.store.contents import Contents, differences
 
 PAGE = "_run/report.html"
 JINJA = Environment(
@@ -40,7 +39,8 @@ def write_report(run: Contents, other: Contents | None = None) -> Path:
 
 
 def main(argv: list[str] | None = None, prog: str = "python -m pipeline.report") -> int:
-    parser = argparse.ArgumentParser(prog, description=__doc__)
+    example = f"example: {prog} runs/a runs/b"
+    parser = argparse.ArgumentParser(prog, description=__doc__, epilog=example)
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("other", metavar="DIR2", nargs="?")
     args = parser.parse_args(argv)

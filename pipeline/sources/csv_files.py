@@ -3,92 +3,95 @@
 import csv
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 from pipeline.errors import JobError, RowError
-from pipeline.sources.source import Row
-from pipeline.sources.text import MAX_RECORD, Record, open_text, suffix_of
+from pipeline.sources.csv_header import filled, find_header
+from pipeline.sources.source import MAX_ROW, Row, too_large
+from pipeline.sources.text import Reading, Record, decoded_lines, open_text
 
-DELIMITERS = ",;\t"
-
-
-def read_csv(path: Path, encoding: str) -> Iterator[Record]:
-    csv.field_size_limit(MAX_RECORD)
-    with open_text(path, encoding, "") as file:
-        head = list(itertools.islice(file, 100))
-        delimiter, above_header = _find_header(head, path)
-        # Strict, or one stray quote would swallow the rows after it.
-        reader = csv.reader(itertools.chain(head, file), delimiter=delimiter, strict=True)
-        line = 1
-        try:
-            names = None
-            for cells in itertools.islice(reader, above_header, None):
-                if not _filled(cells):
-                    pass
-                elif names is None:
-                    names = _column_names(cells, path)
-                else:
-                    yield sum(map(len, cells)), partial(_parse_cells, names, cells, path, line)
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise JobError(
-                f"{path}: the record that starts on line {line} is badly quoted ({error}). A cell "
-                'that starts with " must end with one, and double those inside it.'
-            ) from None
+HEAD_LINES, HEAD_CHARACTERS = 100, 1 << 20
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
+def read_csv(path: Path, reading: Reading) -> Iterator[Record]:
+    csv.field_size_limit(2 * MAX_ROW)
+    given = reading.csv
+    skipped = max(0, (given.header_line or 0) - 1)
+    with open_text(path, reading.encoding, "") as file:
+        lines = itertools.islice(decoded_lines(file, path), skipped, None)
+        head = _head(lines)
+        delimiter, start = find_header(head, path, reading)
+        rest, names = itertools.chain(head[start - 1 :], lines), None
+        for line, size, cells in _records(rest, skipped + start, path, delimiter, given.quoting):
+            if names is None:
+                headed = given.header_line != 0
+                names = _column_names(cells if headed else [""] * len(cells), path, line, reading)
+                if headed:
+                    continue
+            yield size, partial(_parse_cells, names, cells, path, line)
+    if names is None and skipped:
+        raise JobError(f"{path} has no header at csv.header_line={given.header_line}.")
 
 
-def _find_header(head: list[str], path: Path) -> tuple[str, int]:
-    """The delimiter, and how many records (a title, say) lie above the header."""
-    delimiters = "\t" if suffix_of(path) == ".tsv" else DELIMITERS
-    readings = {
-        delimiter: [r for r in enumerate(csv.reader(head, delimiter=delimiter)) if _filled(r[1])]
-        for delimiter in delimiters
-    }
-    if not all(readings.values()):
-        return min(delimiters, key=lambda delimiter: len(readings[delimiter])), 0
-
-    def agreement(delimiter: str) -> int:
-        """How many records are as wide as the first, if that one splits at all."""
-        records = [cells for _, cells in readings[delimiter]]
-        return sum(len(cells) == len(records[0]) for cells in records) * (_filled(records[0]) > 1)
-
-    best = max(delimiters, key=agreement)
-    first = readings[best][0][1]
-    if agreement(best) > len(readings[best]) / 2 or any(map(_names_a_prompt, first)):
-        return best, 0
-    # The first line is unlike the rest: a title, or the name of the only column.
-    for delimiter, records in readings.items():
-        wide = [(index, cells) for index, cells in records[1:] if _filled(cells) > 1]
-        if wide and any(map(_names_a_prompt, wide[0][1])):
-            return delimiter, wide[0][0]
-        regular = len(wide) > max(1, len(records) / 2) and len({len(c) for _, c in wide}) == 1
-        if regular and any(_filled(cells) > _filled(records[0][1]) for _, cells in wide):
-            raise JobError(
-                f"{path}: the first line, {first[0][:60]!r}, has fewer cells than the rows. If it "
-                "is a title, delete it. If it is the header, quote the cells that hold delimiters."
-            )
-    return best, 0
+def _head(lines: Iterator[str]) -> list[str]:
+    head, size = [], 0
+    for line in lines:
+        head.append(line)
+        size += len(line)
+        if len(head) >= HEAD_LINES and line.strip(",;\t\r\n ") or size > HEAD_CHARACTERS:
+            break
+    return head
 
 
-def _names_a_prompt(cell: str) -> bool:
-    return cell.strip().casefold() in ("prompt", "messages")
+def _records(
+    lines: Iterable[str], first: int, path: Path, delimiter: str, quoting: int
+) -> Iterator[tuple[int, int, list[str]]]:
+    """Those that are not blank, each with its first line and its size."""
+    line, size = first, 0
+
+    def measured(text: str) -> str:
+        nonlocal size
+        if (size := size + len(text)) > MAX_ROW:
+            raise too_large(f"{path}, line {line}, if its quotes are closed,")
+        return text
+
+    # Strict, or one stray quote would swallow the rows after it.
+    options: dict = {"delimiter": delimiter, "quoting": quoting, "strict": True}
+    reader = csv.reader(map(measured, lines), **options)
+    try:
+        for cells in reader:
+            if filled(cells):
+                yield line, size, cells
+            line, size = first + reader.line_num, 0
+    except csv.Error as error:
+        raise JobError(
+            f'{path}, line {line} is badly quoted ({error}). A cell that starts with " must end '
+            "with one, and double those inside it. If quotes are only text, set csv.quotes=false."
+        ) from None
 
 
-def _column_names(header: list[str], path: Path) -> list[str]:
+def _column_names(header: list[str], path: Path, line: int, reading: Reading) -> list[str]:
     names = [cell.strip() or f"column_{index + 1}" for index, cell in enumerate(header)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise JobError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
-    return names
+        raise JobError(
+            f"{path}, line {line} has two columns named {repeated[0]!r}. Rename one, or set "
+            "csv.header_line if this is not the header."
+        )
+    # Across files, Prompt and prompt are one column.
+    folded = Counter(name.casefold() for name in names)
+    return [
+        reading.spellings.setdefault(name.casefold(), name)
+        if folded[name.casefold()] == 1
+        else name
+        for name in names
+    ]
 
 
 def _parse_cells(names: list[str], cells: list[str], path: Path, line: int) -> Row:
-    if _filled(cells[len(names) :]):
+    if filled(cells[len(names) :]):
         problem = f"has {len(cells)} cells under a header of {len(names)}; quote any delimiters"
         return RowError("bad_row", f"{path.name}, line {line} {problem}")
-    return dict(itertools.zip_longest(names, cells[: len(names)]))
+    # Some programs leave out the empty cells that end a row.
+    return dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))

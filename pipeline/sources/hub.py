@@ -1,7 +1,5 @@
 """Datasets of the `datasets` library: saved in a folder, or streamed from the Hub."""
 
-import hashlib
-import json
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -11,9 +9,10 @@ from typing import Any
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi
 
 from pipeline.errors import JobError
+from pipeline.sources.staging import digest, staging_folder
 from pipeline.sources.tables import BATCH_ROWS, ParquetSource, TableSource
 
 
@@ -43,7 +42,7 @@ class HubDataset(TableSource):
     ) -> None:
         super().__init__()
         self._name = name
-        self._staged = _staging_folder(name, subset, split)
+        self._staged = staging_folder(name, subset, split)
         self._revision = revision
         try:
             self.commit = HfApi().dataset_info(name, revision=revision).sha
@@ -74,17 +73,17 @@ class HubDataset(TableSource):
             with tempfile.TemporaryDirectory(dir=self._staged) as folder:
                 with pq.ParquetWriter(draft := Path(folder, "draft"), schema) as writer:
                     for _, table in self.batches(0):
-                        pieces = [schema.empty_table(), table]
+                        pieces = [pa.Table.from_batches([], schema), table]
                         writer.write_table(pa.concat_tables(pieces, promote_options="default"))
                 draft.replace(target)
-        (self._staged / _digest(self._revision)).write_text(str(self.commit))
+        (self._staged / digest(self._revision)).write_text(str(self.commit))
 
 
 def open_hub_dataset(
     name: str, subset: str | None, split: str | None, revision: str | None
 ) -> TableSource:
     """From its staged copy if that is of this very commit, or if the Hub cannot be reached."""
-    folder = _staging_folder(name, subset, split)
+    folder = staging_folder(name, subset, split)
 
     def staged(commit: str | None) -> TableSource | None:
         if not (path := folder / f"{commit}.parquet").is_file():
@@ -96,18 +95,10 @@ def open_hub_dataset(
     try:
         return staged(revision) or HubDataset(name, subset, split, revision)
     except JobError:
-        pointer = folder / _digest(revision)
+        pointer = folder / digest(revision)
         if source := staged(pointer.read_text() if pointer.exists() else None):
             return source
         raise
-
-
-def _staging_folder(*names: str | None) -> Path:
-    return Path(constants.HF_ASSETS_CACHE, "arriero", _digest(*names))
-
-
-def _digest(*names: str | None) -> str:
-    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:32]
 
 
 def _choose_split(splits: Mapping[str, Any], split: str | None, name: str) -> Any:

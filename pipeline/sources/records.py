@@ -1,9 +1,9 @@
 """Text files as a source. They declare no types, so the scan works them out."""
 
 import codecs
+import dataclasses
 import itertools
 import json
-import lzma
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,12 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.errors import JobError, RowError
+from pipeline.sources.compression import DAMAGE, suffix_of
 from pipeline.sources.csv_files import read_csv
 from pipeline.sources.inference import settle, widen
 from pipeline.sources.json_files import read_json
 from pipeline.sources.source import Columns, Row, Rows, Source
-from pipeline.sources.text import Record, read_lines, suffix_of
+from pipeline.sources.text import Reading, Record, read_lines, undecodable
 
 READERS = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_json),
@@ -26,21 +27,25 @@ MAX_COLUMNS = 10_000
 
 
 class RecordSource(Source):
-    def __init__(self, files: list[Path], encoding: str) -> None:
+    def __init__(self, files: list[Path], reading: Reading) -> None:
         self.files = files
         try:
-            name = codecs.lookup(encoding).name
+            "a".encode(name := codecs.lookup(reading.encoding).name)
         except LookupError:
-            raise JobError(f"encoding={encoding} is not an encoding that Python knows.") from None
-        self._encoding = "utf-8-sig" if name == "utf-8" else name
+            raise JobError(
+                f"encoding={reading.encoding} is no text encoding of Python's."
+            ) from None
+        self._reading = dataclasses.replace(
+            reading, encoding="utf-8-sig" if name == "utf-8" else name
+        )
         self._folders = {}
         self._shapes: dict[str, Any] = {}
         self._stream, self._position = self._records(), 0
 
     def scan(self, limit: int | None, wanted: Sequence[str]) -> Iterator[tuple[int, Row]]:
-        shapes, first_error = self._shapes, None
+        shapes, first_error, count = self._shapes, None, 0
         for size, parse in itertools.islice(self._records(), limit):
-            row = parse()
+            row, count = parse(), count + 1
             if isinstance(row, RowError):
                 first_error = first_error or row
             else:
@@ -51,6 +56,11 @@ class RecordSource(Source):
             yield size, row
         if first_error and not shapes:
             raise JobError(f"No row of the data can be read: {first_error.message}.")
+        if count == 1 and (field := _wrapped_rows(shapes, self._reading.names)):
+            raise JobError(
+                f"{self.files[0]} is one object, and its rows seem to be in the field {field!r}. "
+                "Save them alone, as an array or as JSON Lines."
+            )
 
     def scanned_columns(self) -> Columns:
         return settle(self._shapes)
@@ -74,12 +84,21 @@ class RecordSource(Source):
         for path in self.files:
             self._folders[count] = path.parent
             try:
-                for record in READERS[suffix_of(path)](path, self._encoding):
+                for record in READERS[suffix_of(path)](path, self._reading):
                     count += 1
                     yield record
-            except UnicodeError as error:
-                raise JobError(
-                    f"{path} does not decode: {error}. Name its encoding, as in encoding=cp1252."
-                ) from None
-            except (OSError, EOFError, lzma.LZMAError) as error:
+            except UnicodeError:  # a few codecs cannot set bad bytes aside
+                raise undecodable(str(path)) from None
+            except DAMAGE as error:
                 raise JobError(f"Cannot read {path}: {error}") from None
+
+
+def _wrapped_rows(shapes: dict[str, Any], asked: frozenset[str]) -> str | None:
+    """The field whose list of objects has a column that is asked for, if no column is."""
+    lists = {name: shape[0] for name, shape in shapes.items() if isinstance(shape, list)}
+    tables = (name for name, item in lists.items() if isinstance(item, dict) and _has(item, asked))
+    return None if _has(shapes, asked) else next(tables, None)
+
+
+def _has(fields: dict[str, Any], names: frozenset[str]) -> bool:
+    return any(field.casefold() in names for field in fields)

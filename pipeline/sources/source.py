@@ -12,6 +12,14 @@ from pipeline.errors import JobError, RowError, suggest
 
 Row = dict[str, Any] | RowError
 
+MAX_ROW = 1 << 26  # characters of text, or bytes of a table
+
+
+def too_large(place: str) -> JobError:
+    return JobError(
+        f"{place} is a row of more than {MAX_ROW >> 20} MiB, the limit. Split or remove it."
+    )
+
 
 @dataclass(frozen=True)
 class Columns:
@@ -46,7 +54,7 @@ class Source(ABC):
     """Read as a stream: once to scan it, then forwards, unit by unit."""
 
     files: Sequence[Path] = ()  # the content of these identifies a local source
-    commit: str | None = None  # and this a Hub dataset
+    commit: str | None = None  # and this a remote one
     _folders: dict[int, Path]  # by first row, of the files met so far
 
     def folder_of(self, row: int) -> Path:

@@ -1,15 +1,21 @@
 """Sources that are already Arrow tables. Their columns keep their types."""
 
+import contextlib
 import json
+import shutil
+import tempfile
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline import json_text
 from pipeline.errors import JobError, RowError
-from pipeline.sources.source import Columns, Row, Rows, Source, match_column
+from pipeline.sources.compression import DAMAGE, is_compressed, open_bytes
+from pipeline.sources.source import MAX_ROW, Columns, Row, Rows, Source, match_column, too_large
 
 BATCH_ROWS = 256
 SAVED_INPUTS = "_inputs"  # the folder for tables that were given in memory
@@ -34,6 +40,9 @@ class TableSource(Source):
                 raise JobError(f"The data's columns change type at row {first}: {error}") from None
             names = [found for name in wanted if (found := match_column(name, table.column_names))]
             size = table.nbytes // max(1, len(table))
+            for at in range(len(table)) if table.nbytes > MAX_ROW else ():
+                if table[at : at + 1].nbytes > MAX_ROW and (limit is None or first + at < limit):
+                    raise too_large(f"Row {first + at} of the data")
             for row in _values(table[: None if limit is None else limit - first], names):
                 yield size, row
             if limit is not None and first + len(table) >= limit:
@@ -46,7 +55,7 @@ class TableSource(Source):
         if self._current is None or start < self._current[0]:
             self._stream = self.batches(start)
             self._current = next(self._stream, None)
-        pieces = [columns.schema.empty_table()]
+        pieces = [pa.Table.from_batches([], columns.schema)]
         while self._current:
             first, table = self._current
             if first + len(table) > start:
@@ -60,7 +69,23 @@ class TableSource(Source):
 
 
 def _values(table: pa.Table, names: Sequence[str]) -> list[Row]:
-    return table.select(names).to_pylist() if names else [{}] * len(table)
+    rows = table.select(names).to_pylist() if names else [{}] * len(table)
+    for name in names:
+        if "arrow.json" in str(kind := table.schema.field(name).type):
+            for row in rows:
+                row[name] = _decoded(row[name], kind)
+    return rows
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` keeps objects whose keys differ as JSON text, such as messages with tool calls."""
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    with contextlib.suppress(ValueError):
+        return json_text.loads(value) if value and isinstance(kind, pa.JsonType) else value
+    return value
 
 
 class ParquetSource(TableSource):
@@ -73,18 +98,32 @@ class ParquetSource(TableSource):
         for path in self.files:
             self._folders[first] = Path.cwd() if path.parent.name == SAVED_INPUTS else path.parent
             try:
-                # A small buffer, or each row group would be read whole.
-                with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+                with _open_parquet(path) as file:
                     if first >= start:  # an empty file has columns too
-                        yield first, file.schema_arrow.empty_table()
+                        yield first, pa.Table.from_batches([], file.schema_arrow)
                     for group in range(file.num_row_groups):
-                        end = first + file.metadata.row_group(group).num_rows
-                        for batch in file.iter_batches(BATCH_ROWS, [group]) if end > start else ():
+                        about = file.metadata.row_group(group)
+                        end = first + about.num_rows
+                        fitting = MAX_ROW * about.num_rows // max(1, about.total_byte_size)
+                        rows = max(1, min(BATCH_ROWS, fitting))
+                        for batch in file.iter_batches(rows, [group]) if end > start else ():
                             yield first, pa.table(batch)
                             first += len(batch)
                         first = end
-            except (OSError, pa.ArrowException) as error:
+            except (*DAMAGE, pa.ArrowException) as error:
                 raise JobError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+@contextlib.contextmanager
+def _open_parquet(path: Path) -> Iterator[pq.ParquetFile]:
+    """`a.parquet.gz` can be a gzipped file, or one whose pages are: pandas names it so."""
+    with contextlib.ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        if is_compressed(path) and file.read(4) != b"PAR1":
+            file = stack.enter_context(tempfile.TemporaryFile())  # Parquet is read from its end
+            shutil.copyfileobj(stack.enter_context(open_bytes(path)), file)
+        # A small buffer, or each row group would be read whole.
+        yield stack.enter_context(pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False))
 
 
 class RunSource(ParquetSource):

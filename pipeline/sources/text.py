@@ -4,36 +4,59 @@ A reader yields its records unparsed, so that skipping one costs little.
 """
 
 import io
-import lzma
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-import pyarrow as pa
-
-from pipeline.sources.source import Row
+from pipeline.config import Csv
+from pipeline.errors import JobError
+from pipeline.json_text import is_unicode
+from pipeline.sources.compression import open_bytes
+from pipeline.sources.source import MAX_ROW, Row, too_large
 
 Record = tuple[int, Callable[[], Row]]  # its size, and what parses it
 
-CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": None}
-MAX_RECORD = 1 << 28  # characters
+
+@dataclass(frozen=True)
+class Reading:
+    """What a job says about its text files."""
+
+    encoding: str
+    csv: Csv
+    names: frozenset[str]  # of the columns that it asks for, casefolded
+    spellings: dict[str, str] = field(default_factory=dict)  # of headers, as first met
 
 
-def suffix_of(path: Path) -> str:
-    """The one that names the format, before any that names a compression."""
-    return (path.with_suffix("") if path.suffix.lower() in CODECS else path).suffix.lower()
+def open_text(path: Path, encoding: str, newline: str | None = None) -> TextIO:
+    """Bytes that do not decode are kept as surrogates, so that their line can be named."""
+    return io.TextIOWrapper(open_bytes(path), encoding, "surrogateescape", newline)
 
 
-def open_text(path: Path, encoding: str, newline: str | None, errors: str = "strict") -> TextIO:
-    suffix = path.suffix.lower()
-    if suffix == ".xz":  # the one that Arrow lacks
-        return lzma.open(path, "rt", encoding=encoding, errors=errors, newline=newline)
-    return io.TextIOWrapper(pa.input_stream(path, CODECS.get(suffix)), encoding, errors, newline)
+def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW + 1), ""), 1):
+        if len(line) > MAX_ROW:
+            raise too_large(f"{path}, line {number}")
+        yield line
 
 
-def read_lines(path: Path, encoding: str) -> Iterator[Record]:
-    with open_text(path, encoding, None) as file:
-        for line in file:
+def decoded_lines(file: TextIO, path: Path) -> Iterator[str]:
+    for number, line in enumerate(bounded_lines(file, path), 1):
+        if not is_unicode(line):
+            raise undecodable(f"{path}, line {number}")
+        yield line
+
+
+def undecodable(place: str) -> JobError:
+    return JobError(
+        f"{place} does not decode. Name the file's encoding, as in encoding=cp1252 for a "
+        "spreadsheet from Windows, or encoding=utf-16."
+    )
+
+
+def read_lines(path: Path, reading: Reading) -> Iterator[Record]:
+    with open_text(path, reading.encoding) as file:
+        for line in decoded_lines(file, path):
             if not line.isspace():
                 yield len(line), partial(dict, text=line.removesuffix("\n"))

@@ -3,13 +3,14 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.config import DEFAULTS
 from pipeline.errors import JobError
 from pipeline.store.disk import Disk
 from pipeline.store.manifest import MANIFEST, Manifest, find_manifest
@@ -120,3 +121,15 @@ class Contents:
         for numerics in (footer.numerics, *footer.other_numerics):
             if numerics and numerics not in self.numerics:
                 self.numerics.append(numerics)
+
+
+def differences(runs: Sequence[Contents]) -> dict[str, list[Any]]:
+    """For each key that changes results and differs, its value in each run. Lists are JSON."""
+    settings = [DEFAULTS | run.manifest.settings for run in runs]
+    values = {
+        key: [
+            json.dumps(v) if isinstance(v := own.get(key), list | dict) else v for own in settings
+        ]
+        for key in dict.fromkeys(key for own in settings for key in own)
+    }
+    return {key: own for key, own in values.items() if len(set(own)) > 1}

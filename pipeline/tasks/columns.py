@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from pipeline import openai_batch
 from pipeline.config import Config
+from pipeline.errors import JobError
 from pipeline.sources import Columns
 
 TOP_LOGPROB = pa.struct({"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64()})
@@ -57,6 +59,7 @@ class OutputColumns:
             while new.casefold() in reserved or (new != name and new in {*names, *carried}):
                 new = f"input_{new}"
             carried[new] = name
+            _require_storable(inputs.schema.field(name))
 
         task, logprobs = config.task.name, config.sampling.logprobs
         per_row = batch or "logprobs" in config.sampling.from_columns
@@ -72,12 +75,23 @@ class OutputColumns:
         return cls(pa.schema(types), carried)
 
     def table(self, records: list[dict[str, Any]], inputs: pa.Table, first_row: int) -> pa.Table:
-        """Each record, beside its row of `inputs`."""
-        rows = pa.array([record["row_index"] - first_row for record in records], pa.int64())
+        """The records, in order, each beside its row of `inputs`."""
+        if len(records) != len(inputs):  # by slices, since `take` does not know every type
+            rows = (inputs.slice(record["row_index"] - first_row, 1) for record in records)
+            inputs = pa.concat_tables(rows).combine_chunks()
         arrays = [
-            inputs[self.carried[field.name]].take(rows)
+            inputs[self.carried[field.name]]
             if field.name in self.carried
             else pa.array([record.get(field.name) for record in records], field.type)
             for field in self.schema
         ]
         return pa.table(arrays, schema=self.schema)
+
+
+def _require_storable(field: pa.Field) -> None:
+    try:
+        pq.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+    except pa.ArrowException as error:
+        raise JobError(
+            f"Parquet cannot hold the column {field.name!r}; name it in drop_columns. {error}"
+        ) from None

@@ -34,10 +34,8 @@ class Generate(Task):
         prompt = self.encoder.encode(row, value, self._prompt_limit(sampling), read)
         guide = self._grammars.compile(*grammar) if any(grammar) else None
         params = self._params(sampling, len(prompt.ids))
-        made, strings = (
-            request(prompt.ids, params, images=prompt.images, guide=guide),
-            sampling.stop,
-        )
+        made = request(prompt.ids, params, images=prompt.images, guide=guide)
+        strings = sampling.stop
         stops = StopStrings(strings, sampling.min_tokens, self.detokenizer) if strings else None
         return [
             Sample(made, self.record(made, prompt.truncated, number, digest), Trace(digest), stops)

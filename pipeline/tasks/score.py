@@ -1,11 +1,10 @@
 """`task=score` and `task=choose`: the log-probabilities of texts that are given."""
 
-import contextlib
-import json
 from collections.abc import Callable
 from typing import Any
 
 from engine import Request, SamplingParams
+from pipeline import json_text
 from pipeline.config import Sampling
 from pipeline.errors import RowError
 from pipeline.prompts.chats import split_answer
@@ -23,9 +22,8 @@ class Score(Task):
         value, texts = self._texts(row)
         encoded = self._encode(row, value, texts, read)
         # The best token at each position says whether the text is the greedy one.
-        params = SamplingParams(
-            logprobs=max(sampling.logprobs or 0, self.config.task.name == "score")
-        )
+        best = max(sampling.logprobs or 0, self.config.task.name == "score")
+        params = SamplingParams(logprobs=best)
         continuations = dict(enumerate(encoded.endings))
         made = request(encoded.ids, params, images=encoded.images, continuations=continuations)
         digest = self.digest(made, encoded.endings, texts, sampling.logprobs).hexdigest()[:32]
@@ -49,9 +47,8 @@ class Score(Task):
             return None
         best = [top[0][0] for top in trace.top_logprobs]
         tokens = self.tokens(trace, count, self.config.sampling.logprobs)
-        return (
-            sample.record | tokens | {"finish_reason": "stop", "is_greedy": best == trace.token_ids}
-        )
+        ending = {"finish_reason": "stop", "is_greedy": best == trace.token_ids}
+        return sample.record | tokens | ending
 
     @property
     def _delimiter(self) -> str:
@@ -66,11 +63,8 @@ class Score(Task):
         return self.encoder.value(row, may_be_empty=not self.plan.chat), [text]
 
     def _encode(self, row: dict[str, Any], value: Any, texts: list[str], read: Read) -> Encoded:
-        settings, context, bos = (
-            self.config.prompt,
-            self.model.max_model_len,
-            self.tokenizer.bos_token_id,
-        )
+        settings, context = self.config.prompt, self.model.max_model_len
+        bos = self.tokenizer.bos_token_id
         # The last token is only predicted, and so takes no room.
         room = context + bool(texts or self.encoder.adds_bos)
         endings = [self._delimiter * bool(value) + text for text in texts]
@@ -111,11 +105,9 @@ class Choose(Score):
 
     def _texts(self, row: dict[str, Any]) -> tuple[str | list[Any], list[str]]:
         choices = row.get(self.plan.answers) if self.plan.answers else self.config.prompt.choices
-        if isinstance(choices, str):  # as a CSV must hold a list
-            with contextlib.suppress(ValueError, RecursionError):
-                choices = json.loads(choices, parse_int=str, parse_float=str)
+        choices = json_text.as_list(choices, parse_int=str, parse_float=str)
         if not isinstance(choices, list | tuple) or not 0 < len(choices) <= MOST_CHOICES:
-            raise RowError("bad_row", f"the choices are not a list of 1 to {MOST_CHOICES} texts")
+            raise RowError("bad_row", f"the choices are no JSON list of 1 to {MOST_CHOICES} texts")
         texts = [_as_text(choice, f"choice {index}") for index, choice in enumerate(choices)]
         return self.encoder.value(row, may_be_empty=not self.plan.chat), texts
 

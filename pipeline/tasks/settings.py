@@ -2,12 +2,14 @@
 
 from pydantic import TypeAdapter, ValidationError
 
-from pipeline import openai_batch
-from pipeline.config import Config, Sampling, describe
-from pipeline.errors import RowError
+from pipeline import json_text, openai_batch
+from pipeline.config import Config, Sampling
+from pipeline.errors import JobError, RowError
 from pipeline.sources import Row, match_column
+from pipeline.validation import describe
 
 SAMPLING = TypeAdapter(Sampling)
+MAX_COPIES = 1 << 31  # bytes of one input row, over all of its samples
 
 
 def row_sampling(config: Config, row: Row) -> tuple[Sampling, set[str]]:
@@ -16,6 +18,7 @@ def row_sampling(config: Config, row: Row) -> tuple[Sampling, set[str]]:
     if isinstance(row, RowError):
         return job, set()
     cells = {name: row.get(match_column(name, list(row)) or "") for name in job.from_columns}
+    cells |= {name: json_text.as_list(cells[name]) for name in cells if name.startswith("stop")}
     if openai_batch.is_batch(config, row):
         cells |= openai_batch.settings_of(row)
     if not cells:
@@ -38,6 +41,11 @@ def worst_case(config: Config, row: Row, size: int, max_model_len: int) -> int:
         sampling = row_sampling(config, row)[0]
     except RowError:
         sampling = config.sampling
+    if sampling.n * size > MAX_COPIES:
+        raise JobError(
+            f"A row of {size:,} bytes would be stored {sampling.n:,} times, and the limit for that "
+            f"is {MAX_COPIES >> 30} GiB. Lower sampling.n, or shorten the row."
+        )
     per_token = 16 if sampling.logprobs is None else 24 + 24 * sampling.logprobs
     tokens = (sampling.max_tokens or max_model_len) if config.task.name == "generate" else size
     return sampling.n * (size + min(tokens, max_model_len) * per_token)

@@ -122,11 +122,8 @@ class Task(ABC):
 
     def tokens(self, trace: Trace, count: int, logprobs: int | None) -> Record:
         """The columns for a trace's first `count` tokens."""
-        ids, values, name = (
-            trace.token_ids[:count],
-            trace.token_logprobs[:count],
-            self.detokenizer.token,
-        )
+        ids, values = trace.token_ids[:count], trace.token_logprobs[:count]
+        name = self.detokenizer.token
         record = {"token_ids": ids, "completion_tokens": count, "logprob": math.fsum(values)}
         if logprobs is not None:
             record["token_logprobs"] = values

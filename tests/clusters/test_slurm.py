@@ -73,8 +73,17 @@ class Slurm:
             lab.start(node, "slurmd", "-D", "-N", node)
         wait_until(lambda: lab.run("sinfo", "-ho", "%D %t", check=False)[1].strip() == "2 idle")
 
-    def submit(self, script, options, keys, log):
-        command = ["sbatch", "--parsable", f"--output={log}", *options, JOBS / script, *keys]
+    def submit(self, script, options, keys, log, *variables):
+        command = [
+            "env",
+            *variables,
+            "sbatch",
+            "--parsable",
+            f"--output={log}",
+            *options,
+            JOBS / script,
+            *keys,
+        ]
         return self.lab.run(*command, cwd=log.parent)[1].strip()
 
     def show(self, job):
@@ -125,7 +134,8 @@ def test_a_warned_job_saves_and_requeues_itself_once(slurm, job, tmp_path):
 def test_without_requeue_it_resubmits_but_not_after_a_cancel(slurm, job, tmp_path):
     (keys, output, _), log = job(rows=3000), tmp_path / "log"
     options = ["--no-requeue", "--gres=gpu:1", "--time=33", "-c2", "--mem=1500"]
-    first = slurm.submit("run.sbatch", options, [*keys, "checkpoint.seconds=999"], log)
+    outer = "SLURM_MEM_PER_CPU=100"  # as when it is typed inside another job
+    first = slurm.submit("run.sbatch", options, [*keys, "checkpoint.seconds=999"], log, outer)
     wait_for_parts(output)
     slurm.lab.run("scancel", "--batch", "--signal=USR1", first)
     wait_until(lambda: slurm.queued() not in ([first], []) and first not in slurm.queued())

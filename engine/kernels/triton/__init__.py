@@ -51,7 +51,8 @@ class TritonKernels(ReferenceKernels):
             gpu = torch.cuda.get_device_properties()
             name, capability = gpu.name, 10 * gpu.major + gpu.minor
             self.target = Target(capability, gpu.multi_processor_count, dtype == "float32")
-            os.environ.setdefault("TRITON_CACHE_DIR", str(local_cache()))
+            if not os.statvfs(cache := local_cache()).f_flag & os.ST_NOEXEC:  # it holds libraries
+                os.environ.setdefault("TRITON_CACHE_DIR", str(cache))
         # The interpreter's dot is numpy's, whose bits depend on the row's place.
         self.numerics = Numerics(dtype, "triton", version, name, reproducible and device == "cuda")
         self._cublas = not reproducible

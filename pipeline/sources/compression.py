@@ -1,0 +1,39 @@
+"""Compressed files, known by their last suffix."""
+
+import lzma
+import zipfile
+import zlib
+from pathlib import Path, PurePath
+from typing import Any
+
+import pyarrow as pa
+
+ARROW_CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".lz4": "lz4"}
+ARROW_CODECS |= {".zst": "zstd", ".zstd": "zstd"}
+SUFFIXES = {*ARROW_CODECS, ".xz", ".zip"}
+DAMAGE = (OSError, EOFError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+
+
+def is_compressed(path: PurePath) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def suffix_of(path: PurePath) -> str:
+    """The one that names the format, before any that names a compression."""
+    return (path.with_suffix("") if is_compressed(path) else path).suffix.lower()
+
+
+def open_bytes(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix == ".xz":
+        return lzma.open(path)
+    if suffix != ".zip":
+        return pa.input_stream(path, ARROW_CODECS.get(suffix))
+    with zipfile.ZipFile(path) as archive:  # a member that is open keeps the file open
+        names = [name for name in archive.namelist() if name.rpartition("/")[2][:1] not in "."]
+        if len(names) != 1:
+            raise OSError(f"it holds {len(names)} files, not one. Unpack it, and give the folder.")
+        try:
+            return archive.open(names[0])
+        except RuntimeError as error:  # a password, or a method that Python lacks
+            raise OSError(error) from None

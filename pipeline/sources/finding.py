@@ -1,0 +1,59 @@
+"""Which files a path, folder or glob stands for."""
+
+import glob
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import TypeVar
+
+from pipeline.errors import JobError, suggest
+from pipeline.sources.compression import suffix_of
+from pipeline.sources.records import READERS
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = [*READERS, ".parquet"]
+Name = TypeVar("Name", bound=PurePath)
+
+
+def find_files(data: str) -> list[Path]:
+    """Every visible data file, in name order."""
+    pattern, path = os.path.expanduser(data), Path(data).expanduser().absolute()
+    matches = [pattern] if path.exists() else glob.glob(pattern, recursive=True)
+    entered: set[Path] = set()
+    found = {file for match in sorted(matches) for file in _below(Path(match).absolute(), entered)}
+    if not found:
+        beside = [entry.name for entry in path.parent.glob("*")]
+        raise JobError(f"data matches no file: {path}.{suggest(path.name, beside)}")
+    names = sorted(found, key=str)
+    return data_files({name: not name.is_dir() for name in names})
+
+
+def data_files(names: dict[Name, bool]) -> list[Name]:
+    """Of those that may be read, the ones in a known format. The others are named."""
+    files = [name for name, wanted in names.items() if wanted and suffix_of(name) in SUFFIXES]
+    others = ", ".join(name.name for name in sorted(names.keys() - files))
+    if not files:
+        raise JobError(
+            f"Cannot read {others[:500]}. Data files end in {', '.join(SUFFIXES)}; save a "
+            "spreadsheet as CSV."
+        )
+    if others:
+        log.warning("Left out, since they are not data files: %s", others[:2000])
+    return files
+
+
+def _below(path: Path, entered: set[Path]) -> Iterator[Path]:
+    """Its files, and the folders that are left out of it."""
+    if not path.is_dir():
+        yield path
+    elif path.resolve() not in entered:  # links can make a circle
+        entered.add(path.resolve())
+        for entry in sorted(path.iterdir()):
+            # By Parquet's convention, a leading underscore marks bookkeeping. A run below the
+            # data is most likely its own output.
+            if entry.is_dir() and (entry.name.startswith("_") or (entry / "_run").is_dir()):
+                yield entry
+            elif not entry.name.startswith("."):
+                yield from _below(entry, entered)
