@@ -34,6 +34,7 @@ QUESTION = {"prompt": Prompt(column="Question")}
         'Survey, May\n\nid,prompt\n1,"a, b"\n2,c\n',
         '"Two\nlines" of title\nid,prompt\n1,"a, b"\n2,c\n',
         'Prompt\nid,prompt\n1,"a, b"\n2,c\n',
+        'id,prompt,,\n1,"a, b",,\n2,c,,\n',
         "sep=;\nid;prompt\n1;a, b\n2;c\n",
     ],
 )
@@ -97,6 +98,8 @@ def test_a_ragged_row(file):
     short, long, good = read(file("a.csv", "Title\nprompt,n\na\n\nb,1,2\nc,3,,\n")).values
     assert (short, good) == ({"prompt": "a", "n": ""}, {"prompt": "c", "n": "3"})
     assert long.message.startswith("a.csv, line 5 has 3 cells")
+    noted = read(file("a.csv", "prompt,,\na,,\nb,,note\n")).table
+    assert noted.to_pydict() == {"prompt": ["a", "b"], "column_3": [None, "note"]}
 
 
 def test_files_may_differ_in_the_case_and_order_of_their_columns(file, tmp_path):

@@ -28,9 +28,10 @@ def read_csv(path: Path, reading: Reading) -> Iterator[Record]:
             if names is None:
                 headed = given.header_line != 0
                 names = _column_names(cells if headed else [""] * len(cells), path, line, reading)
+                width = max(i + 1 for i, cell in enumerate(cells) if cell.strip() or not headed)
                 if headed:
                     continue
-            yield size, partial(_parse_cells, names, cells, path, line)
+            yield size, partial(_parse_cells, names, width, cells, path, line)
     if names is None and skipped:
         raise JobError(f"{path} has no header at csv.header_line={given.header_line}.")
 
@@ -89,9 +90,13 @@ def _column_names(header: list[str], path: Path, line: int, reading: Reading) ->
     ]
 
 
-def _parse_cells(names: list[str], cells: list[str], path: Path, line: int) -> Row:
+def _parse_cells(names: list[str], width: int, cells: list[str], path: Path, line: int) -> Row:
+    """Columns beyond `width` have no name. Unless one has text, it is a spreadsheet's padding."""
     if filled(cells[len(names) :]):
         problem = f"has {len(cells)} cells under a header of {len(names)}; quote any delimiters"
         return RowError("bad_row", f"{path.name}, line {line} {problem}")
     # Some programs leave out the empty cells that end a row.
-    return dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))
+    row = dict(itertools.zip_longest(names[:width], cells[:width], fillvalue=""))
+    return row | {
+        name: cell for name, cell in zip(names[width:], cells[width:], strict=False) if cell
+    }
