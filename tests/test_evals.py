@@ -80,7 +80,7 @@ def test_run_job_takes_tables_and_resumes_after_an_interrupt(run, tiny, tmp_path
     frame = pd.DataFrame({"q": [f"${{x}} {i}" for i in range(9)]}, index=range(9, 0, -1))
     keys = {"model": tiny, "output_root": tmp_path, "device": "cpu", "task": "generate"}
     keys |= {"sampling": {"max_tokens": 9, "stop": "${zz}"}, "prompt": {"template": "\\n{{ q }}"}}
-    handler = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, handler := signal.default_int_handler)  # `pytest &` ignores it
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(library, "launch", lambda config: launch(config, StopsAt(4, signal.SIGINT)))
         pipeline.run_job(data=frame, **keys)

@@ -113,7 +113,10 @@ def test_short_and_long_factors_give_other_request_hashes(run, tmp_path, jsonl):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_act": "relu2"}, "relu2"),
-        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        (
+            {"model_type": "gemma3_text", "rope_parameters": None, "final_logit_softcapping": 30.0},
+            "final_logit_softcapping",
+        ),
         ({"model_type": "gpt_bigcode", "multi_query": False}, "multi_query"),
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention"),
         ({"model_type": "chatglm"}, "older than ChatGLM2"),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.models.families import llama
-from engine.models.spec import Family, Spec
+from engine.models.spec import Family, Raw, Spec
 
 MODULES = llama.MODULES | {
     **dict.fromkeys(("query", "key", "value"), "model.layers.{}.self_attn.qkv_proj"),
@@ -11,9 +11,15 @@ MODULES = llama.MODULES | {
 }
 
 
+def _text_config(raw: Raw) -> Raw:
+    """The first checkpoints call longrope `su`, which not every Transformers knows."""
+    rope = raw.get("rope_scaling") or {}
+    return raw | {"rope_scaling": rope | {"type": "longrope"}} if rope.get("type") == "su" else raw
+
+
 def _spec(config: Any) -> Spec:
     share = config.rope_parameters["partial_rotary_factor"]
     return llama.llama_like(config, windows=llama.windows(config), rotary_share=share)
 
 
-FAMILY = Family(("Phi3ForCausalLM",), _spec, MODULES)
+FAMILY = Family(("Phi3ForCausalLM",), _spec, MODULES, _text_config)
