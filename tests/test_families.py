@@ -88,10 +88,13 @@ def test_rope_settings_are_honoured(copy, layout, rope):
 )
 def test_longrope_follows_max_model_len_and_not_the_row(tmp_path, layout, kind):
     save_model(tmp_path, "phi3", partial_rotary_factor=1.0, original_max_position_embeddings=32)
+    set_rope(tmp_path, "old", {"type": "longrope", **FACTORS})
+    short, long = load_reference(tmp_path), load_reference(tmp_path)
+    edit_json(tmp_path / "config.json", rope_scaling=None)
     set_rope(tmp_path, layout, {"type" if layout == "old" else "rope_type": kind, **FACTORS})
     assert load(tmp_path).limits.max_model_len == 32
-    assert_matches_transformers(tmp_path, lengths=(1, 19))
-    assert_matches_transformers(tmp_path, lengths=(33, 100), max_model_len=256)
+    assert_matches_transformers(tmp_path, reference=short, lengths=(1, 19))
+    assert_matches_transformers(tmp_path, reference=long, lengths=(33, 100), max_model_len=256)
 
 
 def test_short_and_long_factors_give_other_request_hashes(run, tmp_path, jsonl):
