@@ -2,7 +2,7 @@
 
 import os
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -165,3 +165,12 @@ def test_a_dead_rank_ends_its_replica_and_is_named(
     assert f"pid {marker.read_text()}), which {cause}" in caplog.text
     assert pq.read_table(output) == pq.read_table(run(*job))
     assert not any(psutil.pid_exists(worker["pid"]) for worker in summary(output)["workers"])
+
+
+def on_reference_kernels(config):
+    return Engine.load(replace(config, tuning=replace(config.tuning, kernels="reference")))
+
+
+def test_ranks_with_different_kernels_are_refused(run, data):
+    with pytest.raises(pipeline.JobError, match="ranks need the same kernels"):
+        run(*JOB, data=data, tp=2, engine=on_reference_kernels)

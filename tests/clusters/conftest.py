@@ -1,5 +1,6 @@
 """Clusters of our own, in a network namespace that has loopback and nothing else."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -57,7 +58,7 @@ def end_tree(process):
         process.kill()
         process.wait()
         for member in family:
-            if member.is_running():
+            with contextlib.suppress(psutil.NoSuchProcess):  # some end with their parent
                 member.kill()
 
 

@@ -67,12 +67,13 @@ def second(head, tmp_path):
     wait_for_node(head, tmp_path.name)
     yield node
     end_tree(node)
-    wait_until(lambda: alive(head) == 1)
+    wait_until(lambda: alone(head))
 
 
-def alive(lab):
-    code = f"import ray; ray.init('{HEAD}:6379'); print(sum(n['Alive'] for n in ray.nodes()))"
-    return int(lab.run(sys.executable, "-c", code)[1].split()[-1])
+def alone(lab):
+    """Joining can itself fail until Ray has noticed that a node is gone."""
+    code = f"import ray; ray.init('{HEAD}:6379'); assert sum(n['Alive'] for n in ray.nodes()) == 1"
+    return lab.run(sys.executable, "-c", code, check=False)[0] == 0
 
 
 def started(lab, *keys):
