@@ -43,11 +43,13 @@ void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64
   const i64 inputs = x.stride, panels = out.stride / PANEL;
   const i64 blocks = ceil_div(rows, BLOCK_ROWS), height = round_up(ceil_div(rows, blocks), ROWS);
   const i64 slice = ceil_div(inputs, ceil_div(inputs, BLOCK_DEPTH));
+  // Several tasks for each thread, or a narrow matrix leaves some of them idle.
+  const i64 width = std::clamp<i64>(blocks * panels / (4 * threads), 1, TASK_PANELS);
 #pragma omp parallel for schedule(dynamic) collapse(2) num_threads(threads)
   for (i64 row = 0; row < rows; row += height)
-    for (i64 first = 0; first < panels; first += TASK_PANELS)
+    for (i64 first = 0; first < panels; first += width)
       for (i64 k0 = 0; k0 < inputs; k0 += slice)
-        for (i64 panel = first; panel < std::min(panels, first + TASK_PANELS); panel++) {
+        for (i64 panel = first; panel < std::min(panels, first + width); panel++) {
           const Format* part = weight + panel * inputs + k0;
           auto fetch = [part](i64 k) { return part[k].widen(); };
           auto ahead = [next = part + inputs](i64 k) { __builtin_prefetch(next + k, 0, 2); };

@@ -47,18 +47,23 @@ __attribute__((noinline)) void stack(i64 count, Rows a, Fetch b, i64 depth, Rows
     tile<R>(a.at(row, 0), b, depth, start.at(row, 0), out.at(row, 0));
 }
 
-template <int R, class Fetch>
-INLINE void last_tile(i64 rows, Rows a, Fetch b, i64 depth, Rows start, Rows out) {
-  if (rows == R) return stack<R>(1, a, b, depth, start, out);
-  if constexpr (R > 1) last_tile<R - 1>(rows, a, b, depth, start, out);
+// Picks the instantiation for a height that is known only at run time.
+template <int R = ROWS, class Fetch>
+INLINE void stack_of(i64 height, i64 count, Rows a, Fetch b, i64 depth, Rows start, Rows out) {
+  if (height == R) return stack<R>(count, a, b, depth, start, out);
+  if constexpr (R > 1) stack_of<R - 1>(height, count, a, b, depth, start, out);
 }
 
-// The same for any number of rows. `ahead(k)` prefetches the next call's b. Only the last tile
-// runs it: in every tile, it cost 7% of the speed.
+// The same for any number of rows, in tiles of even height: a thin one waits on its own sums.
+// `ahead(k)` prefetches the next call's b. Only the last tile runs it: in every tile, it cost 7%
+// of the speed.
 template <class Fetch, class Ahead>
 INLINE void tiles(i64 rows, Rows a, Fetch b, Ahead ahead, i64 depth, Rows start, Rows out) {
-  const i64 last = (rows - 1) / ROWS * ROWS;
-  if (last) stack<ROWS>(last / ROWS, a, b, depth, start, out);
-  auto both = [=](i64 k) { return ahead(k), b(k); };
-  last_tile<ROWS>(rows - last, a.at(last, 0), both, depth, start.at(last, 0), out.at(last, 0));
+  auto run = [&](i64 row, i64 height, i64 count, auto fetch) {
+    if (count) stack_of(height, count, a.at(row, 0), fetch, depth, start.at(row, 0), out.at(row, 0));
+  };
+  const int count = ceil_div(rows, ROWS), height = int(rows) / count, taller = int(rows) % count;
+  run(0, height + 1, taller, b);
+  run(taller * (height + 1), height, count - taller - 1, b);
+  run(rows - height, height, 1, [=](i64 k) { return ahead(k), b(k); });
 }
