@@ -99,6 +99,8 @@ def test_a_template_file_is_verbatim_but_for_its_last_newline(tmp_path):
         ({"question": "x"}, {"template": "{{ qestion }}"}, "Did you mean question"),
         ({"question": "x"}, {"template": "{question}"}, "uses no column"),
         ({"question": "x"}, {"template": "{{ question"}, "prompt.template, line 1"),
+        ({"My text": "x"}, {"template": "{{ My text }}"}, r"written {{ row\[.My text.\] }}"),
+        ({"My text": "x"}, {"template": "{{ my_text }}"}, r"written {{ row\[.My text.\] }}"),
         ({"question": "x"}, {"template_file": "absent.j2"}, "prompt.template_file"),
         ({"messages": HI}, {"tokenizer": NO_CHAT}, "tokenizer has none"),
         ({"prompt": "x"}, {"tokenizer": NO_CHAT, "system": "S"}, "prompt.system needs"),

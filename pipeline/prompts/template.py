@@ -72,7 +72,8 @@ def template_names(source: str, columns: Columns, given: set[str]) -> dict[str, 
         (sandbox := _Sandbox()).from_string(source)  # finds unknown filters too
         used = meta.find_undeclared_variables(sandbox.parse(source))
     except TemplateSyntaxError as error:
-        raise JobError(f"prompt.template, line {error.lineno}: {error.message}") from None
+        message = f"prompt.template, line {error.lineno}: {error.message}"
+        raise JobError(message + _spelling(columns)) from None
     if unused := given - used:
         raise JobError(f"fewshot.n is set, but prompt.template does not use {min(unused)}.")
     used -= given
@@ -84,7 +85,18 @@ def template_names(source: str, columns: Columns, given: set[str]) -> dict[str, 
         )
     whole = WHOLE_ROW in used and WHOLE_ROW not in every
     names = sorted(used - {WHOLE_ROW} if whole else used)
-    return (every if whole else {}) | {n: columns.find(n, "prompt.template") for n in names}
+    try:
+        return (every if whole else {}) | {n: columns.find(n, "prompt.template") for n in names}
+    except JobError as error:
+        raise JobError(f"{error}{_spelling(columns)}") from None
+
+
+def _spelling(columns: Columns) -> str:
+    """A hint, where the data has a column that Jinja cannot spell."""
+    name = next((name for name in columns.schema.names if not name.isidentifier()), None)
+    return (
+        f"\nA column such as {name!r} is written {{{{ {WHOLE_ROW}[{name!r}] }}}}." if name else ""
+    )
 
 
 class Template:
