@@ -54,6 +54,17 @@ def test_weights_keep_their_precision(kernels, dtype):
     assert torch.equal(kernels.embed(torch.arange(50, dtype=torch.int32), matrix), weight.float())
 
 
+@pytest.mark.parametrize("inputs", [40, 1024])  # tiles are lower where rows are 4 KiB apart
+def test_every_way_of_cutting_rows_into_tiles_gives_the_same_bits(kernels, inputs):
+    chance = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(2, 110, inputs, generator=chance)
+    matrix = kernels.pack(weight, None)
+    alone = torch.cat([kernels.linear(row, matrix) for row in x.split(1)])
+    torch.testing.assert_close(alone, x @ weight.T, atol=1e-3, rtol=0)
+    for rows in range(2, len(x) + 1):
+        assert torch.equal(kernels.linear(x[:rows], matrix), alone[:rows])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_value_widens_exactly(kernels, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype).reshape(256, 256)

@@ -41,7 +41,7 @@ constexpr i64 BLOCK_ROWS = 96, BLOCK_DEPTH = 768, TASK_PANELS = 6;
 template <class Format>
 void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64 threads) {
   const i64 inputs = x.stride, panels = out.stride / PANEL;
-  const i64 blocks = ceil_div(rows, BLOCK_ROWS), height = round_up(ceil_div(rows, blocks), ROWS);
+  const i64 blocks = ceil_div(rows, BLOCK_ROWS), height = ceil_div(rows, blocks);
   const i64 slice = ceil_div(inputs, ceil_div(inputs, BLOCK_DEPTH));
   // Several tasks for each thread, or a narrow matrix leaves some of them idle.
   const i64 width = std::clamp<i64>(blocks * panels / (4 * threads), 1, TASK_PANELS);

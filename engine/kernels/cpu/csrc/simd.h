@@ -23,7 +23,7 @@ using i64 = int64_t;
 
 // ROWS is the height of the register tile: 2 * ROWS accumulators and their operands must fit.
 #if defined(__AVX512F__)
-constexpr int LANES = 16, ROWS = 8;
+constexpr int LANES = 16, ROWS = 12;
 #elif defined(__AVX2__)
 constexpr int LANES = 8, ROWS = 6;
 #elif defined(__aarch64__)

@@ -62,7 +62,9 @@ INLINE void tiles(i64 rows, Rows a, Fetch b, Ahead ahead, i64 depth, Rows start,
   auto run = [&](i64 row, i64 height, i64 count, auto fetch) {
     if (count) stack_of(height, count, a.at(row, 0), fetch, depth, start.at(row, 0), out.at(row, 0));
   };
-  const int count = ceil_div(rows, ROWS), height = int(rows) / count, taller = int(rows) % count;
+  // Rows that lie a multiple of 4 KiB apart share one set of L1, which has eight ways.
+  const int count = a.stride % 1024 ? ceil_div(rows, ROWS) : ceil_div(rows, std::min(ROWS, 8));
+  const int height = int(rows) / count, taller = int(rows) % count;
   run(0, height + 1, taller, b);
   run(taller * (height + 1), height, count - taller - 1, b);
   run(rows - height, height, 1, [=](i64 k) { return ahead(k), b(k); });
