@@ -79,28 +79,23 @@ def choices(args: argparse.Namespace, folder: Path) -> None:
 
 
 def schema(args: argparse.Namespace, folder: Path) -> None:
-    """The runs without the schema sample just as many tokens for each row."""
+    """The run without the schema samples just as many tokens for each row."""
     rows = pd.DataFrame({"prompt": ["Describe a pet in JSON."] * (args.rows or 1000)})
-    shaped = {"json_schema": SCHEMA}
-    free = {"ignore_eos": True, "from_columns": ["max_tokens"]}
-
-    def run(name: str, data: pd.DataFrame, settings: dict[str, Any]) -> pipeline.Run:
-        sampling = {"temperature": 1.0, "max_tokens": 96} | settings
-        job = {"model": args.model, "data": data, "output": folder / name}
-        return pipeline.run_job(**job, sampling=sampling)
-
-    def rate(*runs: pipeline.Run) -> float:
-        totals = pd.DataFrame(map(summary, runs))
-        return float(totals.completion_tokens.sum() / totals.generate_seconds.sum())
-
-    # With, without, without, with: a steady drift in the machine's speed cancels.
-    table = (first := run("first", rows, shaped)).load()
-    sized = rows.assign(max_tokens=table.completion_tokens)
-    plain = rate(run("second", sized, free), run("third", sized, free))
-    ours = rate(first, run("fourth", rows, shaped))
+    job = {"model": args.model, "output_root": folder}
+    sampling = {"temperature": 1.0, "max_tokens": 96}
+    shaped = pipeline.run_job(data=rows, sampling=sampling | {"json_schema": SCHEMA}, **job)
+    table = shaped.load()
     stopped = table.completion[table.finish_reason == "stop"]
     validator = jsonschema.Draft202012Validator(SCHEMA)
     valid = sum(validator.is_valid(json.loads(text)) for text in stopped)
+    free = pipeline.run_job(
+        data=rows.assign(max_tokens=table.completion_tokens),
+        sampling=sampling | {"ignore_eos": True, "from_columns": ["max_tokens"]},
+        **job,
+    )
+    ours, plain = (
+        s["completion_tokens"] / s["generate_seconds"] for s in map(summary, (shaped, free))
+    )
     print(
         f"Of {len(table):,} rows, {len(stopped):,} stop and {valid:,} of those validate. "
         f"{ours:.0f} tokens/s, against {plain:.0f} without the schema: {ours / plain - 1:+.1%}"
