@@ -40,10 +40,6 @@ class Engine:
         runner.follow()
 
     @property
-    def waiting(self) -> int:
-        return len(self._unfinished) - len(self.scheduler.running)
-
-    @property
     def unfinished(self) -> int:
         """Samples that are running or waiting."""
         return len(self._unfinished)
@@ -63,9 +59,13 @@ class Engine:
             if not sequence.samples:
                 self.scheduler.finish(sequence)
 
-    def step(self) -> list[Output]:
-        """Starts a step, and returns the oldest one's tokens once enough are in flight."""
-        step, drawn, scored = self.scheduler.schedule()
+    def step(self, more: Iterable[Request] = ()) -> list[Output]:
+        """Starts a step, and returns the oldest one's tokens once enough are in flight.
+
+        It adds requests from `more` only while it has room, so the caller can reorder the rest.
+        One that `add` would refuse leaves the engine unusable.
+        """
+        step, drawn, scored = self.scheduler.schedule(map(self.add, more))
         if step.counts:
             self._in_flight.append((drawn, scored, self.executor.submit(step)))
             if len(self._in_flight) < self.limits.steps_in_flight:

@@ -90,6 +90,12 @@ class Request:
         every = self.continuations or range(self.params.n)
         return dict.fromkeys(every, ()) if self.sampled is None else self.sampled
 
+    @property
+    def most_tokens(self) -> list[int]:
+        """That each sample can draw or score; 0 where only the context limits it."""
+        given = self.continuations
+        return [len(given[n]) if given else self.params.max_tokens or 0 for n in self.samples]
+
 
 class Output(NamedTuple):
     """One token of one sample. `finish` is "error" when the logits were not finite, or its

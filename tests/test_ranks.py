@@ -134,13 +134,13 @@ class LosesARank:
         engine = Engine.load(config)
         step = engine.step
 
-        def counted():
+        def counted(more):
             if engine.stats.steps == 9 and not self.marker.exists():
                 peers = psutil.Process().parent().children()
                 (other,) = [p for p in peers if p.pid != os.getpid() and p.status() != "zombie"]
                 self.marker.write_text(str(other.pid))
                 other.send_signal(self.number)
-            return step()
+            return step(more)
 
         engine.step = counted
         return engine

@@ -39,11 +39,11 @@ class StopsAt:
         engine = self.load(config)
         step = engine.step
 
-        def counted():
+        def counted(more):
             if engine.stats.steps == self.steps:
                 os.kill(self.launcher, self.number)
                 time.sleep(1000)
-            return step()
+            return step(more)
 
         engine.step = counted
         return engine

@@ -68,7 +68,7 @@ def test_any_schedule_gives_each_sample_what_it_gets_alone():
         while queue or engine.unfinished:
             while queue and chance.random() < 0.5:
                 engine.add(queue.pop())
-            outputs += engine.step()
+            outputs += engine.step(queue.pop() for _ in range(len(queue) * (seed % 2)))
             if (added := len(requests) - len(queue)) and chance.random() < 0.05:
                 key = chance.randrange(added), 0
                 engine.abort(*key)
@@ -118,13 +118,20 @@ def test_pool_touches_no_more_memory_than_it_holds_plus_its_idle_allowance():
         pool.publish(blocks[0], bytes([index]))
         pool.release(blocks)
         touched.update(blocks)
-    assert len(touched) == 6
+    assert len(touched) == pool.touched == 6
 
 
 def test_a_prefix_is_computed_once_within_one_step():
     engine = Engine(PagedExecutor(limits()))
     list(engine.generate(Request(i, [7] * 40 + [i], SamplingParams(1)) for i in range(10)))
     assert (engine.stats.steps, engine.stats.computed_prompt_tokens) == (1, 40 + 10)
+
+
+def test_a_step_takes_only_the_requests_that_it_has_room_for():
+    engine = Engine(PagedExecutor(limits(max_num_batched_tokens=25)))
+    more = (Request(i, [i] * 10) for i in range(10))
+    engine.step(more)
+    assert (engine.unfinished, next(more).id) == (3, 3)
 
 
 def test_samples_share_their_prompt_even_with_the_prefix_cache_off():

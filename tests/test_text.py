@@ -6,9 +6,7 @@ import shutil
 import pytest
 
 import pipeline
-from engine import Request
 from pipeline.tasks.text import Detokenizer, StopStrings
-from pipeline.worker.ordering import by_prefix
 from tests.doubles import Script
 from tests.tiny import END, EOS, byte_tokenizer, edit_json, sentencepiece_tokenizer
 
@@ -98,10 +96,3 @@ def test_stop_ids_come_from_every_file(
     assert (list(row.token_ids), row.finish_reason) == (tokens, "stop")
     assert row.completion == (completion or "<think><end></think></s>")
     assert row.stop_reason == TOKENIZER.decode(tokens[-1])
-
-
-def test_rows_are_grouped_by_prefix_and_otherwise_keep_their_order():
-    a, b = [9] * 32, [1] * 32
-    prompts = [a + [5], b + [5], [7], a[:16] + b, b + [2], a + [3]]
-    ordered = by_prefix([Request(index, prompt) for index, prompt in enumerate(prompts)])
-    assert [request.id for request in ordered] == [0, 5, 3, 1, 4, 2]

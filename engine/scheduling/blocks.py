@@ -40,6 +40,10 @@ class BlockPool:
     def free(self) -> int:
         return self.size - len(self._holders) + len(self._blank) + len(self._idle)
 
+    @property
+    def touched(self) -> int:
+        return len(self._holders)
+
     def lookup(self, digests: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         hits = []

@@ -21,7 +21,7 @@ class Stats:
     computed_prompt_tokens: int = 0
     preemptions: int = 0
     steps: int = 0
-    peak_blocks: int = 0  # held by sequences at one time
+    peak_blocks: int = 0  # in use at one time, by sequences or as cached prefixes
 
 
 class Scheduler:
@@ -33,12 +33,15 @@ class Scheduler:
         self.stats = Stats()
         self._seats = list(range(limits.max_num_seqs))
 
-    def schedule(self) -> tuple[Step, list[Sequence], Scored]:
-        """The next step, and what is behind each of its draws and scores."""
+    def schedule(self, refills: Iterator[None]) -> tuple[Step, list[Sequence], Scored]:
+        """The next step, and what is behind each of its draws and scores.
+
+        Each of the `refills` adds to `waiting`, and is taken only when that is empty.
+        """
         step, drawn, scored = Step(), list[Sequence](), Scored()
         budget, size = self.limits.max_num_batched_tokens, self.limits.block_size
         # This loop is most of the host's work in a step, so its common path makes no call.
-        for sequence in self._candidates(step):
+        for sequence in self._candidates(step, refills):
             start, end, seat = sequence.computed, sequence.length, sequence.seat
             in_flight = end > len(sequence.tokens)
             if seat is None or end == sequence.max_length or (in_flight and sequence.needs_history):
@@ -68,7 +71,7 @@ class Scheduler:
             if not (budget := budget - (end - start)):
                 break
         self.stats.steps += bool(step.counts)
-        self.stats.peak_blocks = max(self.stats.peak_blocks, self.pool.size - self.pool.free)
+        self.stats.peak_blocks = self.pool.touched
         return step, drawn, scored
 
     def finish(self, sequence: Sequence) -> None:
@@ -76,7 +79,7 @@ class Scheduler:
         sequence.finished = True
         self._unseat(sequence)
 
-    def _candidates(self, step: Step) -> Iterator[Sequence]:
+    def _candidates(self, step: Step, refills: Iterator[None]) -> Iterator[Sequence]:
         """The running sequences, then waiting ones, each admitted only when it is asked for."""
         preemptions, running, stages = self.stats.preemptions, self.running, self.limits.stages
         if stages == 1:
@@ -85,7 +88,7 @@ class Scheduler:
             # The first stage cannot see a token in flight. Each step takes only its share of the
             # sequences, which leaves work for the other stages.
             yield from [s for s in running if not s.in_flight][: -(-len(running) // stages)]
-        while self.stats.preemptions == preemptions and (sequence := self._admit()):
+        while self.stats.preemptions == preemptions and (sequence := self._admit(refills)):
             assert sequence.seat is not None
             seated = Seated(sequence.seat, sequence.request, sequence.stream, sequence.tokens)
             step.seated.append(seated)
@@ -124,9 +127,11 @@ class Scheduler:
         sequence.blocks.extend(blocks)
         return True
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self, refills: Iterator[None]) -> Sequence | None:
         while self.waiting and self.waiting[0].finished:
             self.waiting.popleft()
+        if self._seats and not self.waiting:
+            next(refills, None)
         if not self.waiting or not self._seats or self.waiting[0].in_flight:
             return None
         sequence, size = self.waiting[0], self.limits.block_size

@@ -78,12 +78,7 @@ class Survey:
 
     def _tokens(self, requests: list[tuple[Request, list[int]]], scale: float) -> Iterator[str]:
         lengths = [len(request.prompt) for request, _ in requests]
-        answers = [
-            [*map(len, r.continuations.values())]
-            if r.continuations
-            else [r.params.max_tokens or 0] * r.params.n
-            for r, _ in requests
-        ]
+        answers = [request.most_tokens for request, _ in requests]
         self.longest = max(n + max(tokens) for n, tokens in zip(lengths, answers, strict=True))
         yield (
             f"Prompt tokens: {sum(lengths) * scale:,.0f}; from {min(lengths):,} to "

@@ -8,7 +8,6 @@ import gc
 import logging
 import resource
 import sys
-import threading
 import time
 from collections import deque
 from dataclasses import replace
@@ -17,18 +16,16 @@ from pathlib import Path
 from queue import Queue, SimpleQueue
 from typing import Any
 
-from engine import CacheTooSmall, Engine, Output, Request
+from engine import CacheTooSmall, Engine, Output
 from pipeline.errors import JobError
 from pipeline.model import load_tokenizer
 from pipeline.tasks import TASKS
+from pipeline.worker.backlog import Backlog
 from pipeline.worker.ledger import Ledger, OpenRow, OpenUnit, SampleId
 from pipeline.worker.link import Link
 from pipeline.worker.messages import Drop, Hungry, Lookup, Read, Ready, Save, Start, Trying
-from pipeline.worker.ordering import by_prefix
 
-# Samples ordered together. The first window is small, so that the engine starts soon.
-FIRST_WINDOW, WINDOW = 512, 8192
-IMAGE_ROWS = 32  # prepared at a time, and waiting in the engine: one's crops can take 16 MB
+IMAGE_ROWS = 32  # prepared at a time, and waiting behind those: one's crops can take 16 MB
 TOKENISED_TEXTS = 256  # in one call
 REPORT_SECONDS = 0.5
 
@@ -65,9 +62,8 @@ class Replica:
         )
         self._ledger = Ledger(start, self._task, self._engine.numerics)
         self._answers: SimpleQueue[Any] = SimpleQueue()  # to what the feeding thread asks
-        self._requests: deque[Request] = deque()
+        self._backlog = Backlog(job.config.sampling.n)
         self._aborts: deque[SampleId] = deque()
-        self._changed = threading.Condition()  # of the length of `_requests`
         # Bounded, so that a collector that falls behind holds the engine back.
         self._events: Queue[list[Output] | list[OpenRow] | Save | Drop] = Queue(maxsize=64)
 
@@ -93,23 +89,13 @@ class Replica:
             (self._events if isinstance(order, Save | Drop) else self._answers).put(order)
 
     def _feed(self) -> None:
-        window, starved = FIRST_WINDOW, False
         while True:
-            wanted = max(1, window // self._config.sampling.n)
-            with self._changed:
-                # Rows taken early are denied to other workers, so few are, unless that starves us.
-                while len(self._requests) > (wanted if starved else wanted // 4):
-                    self._changed.wait()
-            self._link.send(Hungry(wanted))
+            self._link.send(Hungry(self._backlog.next_window()))
             units = [OpenUnit(unit) for unit in self._answers.get()]
             if units[0].unit.trials:
                 self._try(units[0])
             else:
                 self._admit([(unit, index) for unit in units for index in unit.unit.span])
-            starved |= window == WINDOW and len(self._requests) <= sum(
-                len(u.unit.span) for u in units
-            )
-            window = min(2 * window, WINDOW)
 
     def _try(self, unit: OpenUnit) -> None:
         """One group at a time, so that the launcher knows which to blame for a crash."""
@@ -122,8 +108,7 @@ class Replica:
 
     def _admit(self, places: list[tuple[OpenUnit, int]]) -> None:
         for first in range(0, len(places), self._most_rows):
-            with self._changed:
-                self._changed.wait_for(lambda: len(self._requests) < self._most_rows)
+            self._backlog.wait_until_at_most(self._most_rows)
             self._prepare(places[first : first + self._most_rows])
 
     def _prepare(self, places: list[tuple[OpenUnit, int]]) -> None:
@@ -141,10 +126,7 @@ class Replica:
             earlier = self._answers.get().results
         requests = [request for row in rows if (request := row.restore(self._task, earlier))]
         self._events.put(rows)
-        ordered = by_prefix(requests)
-        with self._changed:
-            self._requests += ordered
-            self._changed.notify_all()
+        self._backlog.add(requests)
 
     def _read(self, path: Path) -> bytes | str:
         self._link.send(Read(path))
@@ -154,13 +136,9 @@ class Replica:
         engine = self._engine
         while self._aborts:
             engine.abort(*self._aborts.popleft())
-        with self._changed:
-            self._changed.wait_for(lambda: self._requests or engine.unfinished)
-            most = 2 * engine.limits.max_num_seqs
-            while self._requests and engine.unfinished < most and engine.waiting < self._most_rows:
-                engine.add(self._requests.popleft())
-                self._changed.notify_all()
-        if outputs := engine.step():
+        if not engine.unfinished:
+            self._backlog.wait_for_any()
+        if outputs := engine.step(self._backlog.take()):
             self._events.put(outputs)
         self._link.progress += 1
 
