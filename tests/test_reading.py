@@ -144,3 +144,17 @@ def test_large_text_is_cut_into_small_parts_with_wide_offsets(run, jsonl, tmp_pa
     assert len(parts) == 4 and max(part.nbytes for part in parts) < 1 << 20
     assert {part["text"].type for part in parts} == {pa.large_string()}
     assert len(read_everywhere(output, tmp_path)) == len(pipeline.load(output)) == 40
+
+
+@pytest.mark.slow
+def test_more_than_two_gigabytes_of_text_can_be_read_and_sorted(run, tmp_path):
+    rows, size = 2200, 1 << 20
+    with (data := tmp_path / "rows.jsonl").open("w") as file:
+        for index in range(rows):
+            print(json.dumps({"prompt": "x", "text": f"{index:04}" * (size // 4)}), file=file)
+    output = run(data=data, engine=Script())
+    assert max(pq.read_table(path).nbytes for path in output.glob("*.parquet")) <= 1 << 28
+    texts = pq.read_table(output).sort_by([("row_index", "descending")])["text"]
+    assert all(text.as_py() == f"{rows - 1 - i:04}" * (size // 4) for i, text in enumerate(texts))
+    del texts
+    assert pipeline.load(output).text.str.len().tolist() == [size] * rows

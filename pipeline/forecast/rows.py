@@ -54,8 +54,8 @@ class Survey:
         if self._tried < self.rows:
             yield f"The figures are estimates, from a sample of {self._tried:,} of those rows."
         for request, _ in requests[:SHOWN_PROMPTS]:
-            text = _abridged(tokenizer.decode(request.prompt, clean_up_tokenization_spaces=False))
-            yield f"\nRow {request.id}, in {len(request.prompt):,} tokens:\n{text}"
+            text = tokenizer.decode(list(request.prompt), clean_up_tokenization_spaces=False)
+            yield f"\nRow {request.id}, in {len(request.prompt):,} tokens:\n{_abridged(text)}"
         scale = self.rows / max(1, self._tried)
         codes = "".join(f", {n * scale:,.0f} {code}" for code, n in self._failures.most_common())
         yield f"\nRows that would fail: {len(errors) * scale:,.0f}{codes}."

@@ -1,16 +1,16 @@
 """What all tasks share: a row becomes one request, and its samples become records."""
 
-import functools
 import hashlib
 import json
 import math
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from engine import Checkpoint, Output, Request
+from engine import Checkpoint, Output, Request, SamplingParams
 from pipeline.config import Config, Sampling
 from pipeline.errors import RowError
 from pipeline.model import Model
@@ -65,7 +65,11 @@ class Task(ABC):
                 raise row
             sampling, own = row_sampling(self.config, row)
             seed = (sampling.seed,) if "seed" in own else (sampling.seed, index)
-            request = functools.partial(Request, index, seed=seed)
+
+            def request(prompt: list[int], params: SamplingParams, **more: Any) -> Request:
+                # Thousands wait in a worker, and a list takes ten times the memory.
+                return Request(index, array("i", prompt), params, seed, **more)
+
             return self.samples(row, sampling, request, lambda name: self._read(folder / name)), []
         except RowError as error:
             record = {"row_index": index, "prompt_tokens": error.prompt_tokens} | failed(error)
@@ -116,8 +120,8 @@ class Task(ABC):
         return {"row_index": request.id, "sample_index": number, "request_hash": digest, **counts}
 
     def digest(self, request: Request, *settings: Any) -> "hashlib._Hash":
-        what = [self.model.fingerprint, self.model.dtype, self.config.task.name, request.prompt]
-        what += [image.digest.hex() for _, image in request.images]
+        what: list[Any] = [self.model.fingerprint, self.model.dtype, self.config.task.name]
+        what += [list(request.prompt), *(image.digest.hex() for _, image in request.images)]
         return hashlib.sha256(json.dumps([*what, *settings], sort_keys=True).encode())
 
     def tokens(self, trace: Trace, count: int, logprobs: int | None) -> Record:

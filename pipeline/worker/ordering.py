@@ -33,11 +33,11 @@ def scattered(requests: list[Request]) -> bool:
 
 def _paths(requests: list[Request]) -> Iterator[list[int]]:
     """Each prompt's way through the tree, whose nodes are numbered as they are first met."""
-    nodes: dict[tuple[object, ...], int] = {}
+    nodes: dict[int, int] = {}  # by hash, to save memory: a collision can only change the order
     for request in requests:
-        images = tuple(image.digest for _, image in request.images)
+        images = hash(tuple(image.digest for _, image in request.images))
         prompt, numbers = request.prompt, [nodes.setdefault(images, len(nodes))]
         for start in range(0, len(prompt), STRIDE):
-            branch = (numbers[-1], *prompt[start : start + STRIDE])
+            branch = hash((numbers[-1], *prompt[start : start + STRIDE]))
             numbers.append(nodes.setdefault(branch, len(nodes)))
         yield numbers
