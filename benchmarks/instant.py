@@ -1,8 +1,9 @@
 """A job on an engine that answers at once: `python -m benchmarks.instant KEY=VALUE…`."""
 
 import dataclasses
+import itertools
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from engine import EngineConfig, Numerics, Output, Request
@@ -14,10 +15,9 @@ class Instant:
     """Each step gives every running request the next token of its own prompt."""
 
     numerics = Numerics("float32", "instant", "1", "none", True)
-    waiting = 0
 
     def __init__(self, config: EngineConfig) -> None:
-        self.limits = Limits(16, 0, 0, 8192, 256, config.max_model_len or 0, 0, 1, True)
+        self.limits = Limits(16, 0, 0, 8192, 512, config.max_model_len or 0, 0, 1, True)
         self.stats = Stats()
         self._running: dict[Hashable, list[Any]] = {}
 
@@ -33,7 +33,9 @@ class Instant:
     def abort(self, request_id: Hashable, sample: int) -> None:
         self._running.pop(request_id, None)
 
-    def step(self) -> list[Output]:
+    def step(self, more: Iterable[Request]) -> list[Output]:
+        for request in itertools.islice(more, self.limits.max_num_seqs - self.unfinished):
+            self.add(request)
         outputs = [tuple.__new__(Output, left.pop()) for left in self._running.values()]
         self._running = {key: left for key, left in self._running.items() if left}
         return outputs

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
+from benchmarks.instant import Instant
 from pipeline.errors import JobError
 from tests.doubles import Script
 from tests.tiny import VOCAB_SIZE, byte_tokenizer
@@ -217,6 +218,11 @@ def test_a_row_that_the_cache_cannot_hold_stops_the_job(run, jsonl, tmp_path):
     with pytest.warns(UserWarning, match="incomplete: 2 of 3 rows"):
         assert pipeline.load(job["output"]).row_index.tolist() == [0, 2]
     assert pipeline.load(run(**job, engine=Script([9]))).error.isna().all()
+
+
+def test_the_engine_of_the_scale_benchmark_can_serve_a_worker(run, jsonl):
+    output = run(data=jsonl(["longer than its answer"] * 3), engine=Instant)
+    assert pipeline.load(output).completion_tokens.tolist() == [8] * 3
 
 
 def test_many_windows_of_rows(run, jsonl):
