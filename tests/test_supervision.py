@@ -157,16 +157,41 @@ def test_a_row_that_kills_workers_is_named_and_can_be_skipped(run, numbers, tmp_
     ]
 
 
-def test_trials_cover_a_unit_and_narrow_to_one_row():
-    cases, span = suspects.Suspects(), range(1000, 2000)
+class Broken(Script):
+    def submit(self, step):
+        raise TypeError("a bug")
+
+
+def test_a_fault_in_every_row_ends_the_launch_soon_and_blames_no_data(run, numbers, tmp_path):
+    job = {"data": numbers(3000), "output": tmp_path / "out", "engine": Broken()}
+    with pytest.raises(JobError, match=r"TypeError: a bug. .*\[0, 1, 2\] .* not in the data"):
+        run(*ECHO, "checkpoint.unit_rows=1000", **job)
+    assert len(summary(job["output"])["workers"]) <= 8
+
+
+@pytest.mark.parametrize(
+    ("size", "poisoned", "verdict", "deaths"),
+    [
+        (1000, {1777}, "Row 1777 keeps", 8),
+        (1000, {1000}, "Row 1000 keeps", 5),
+        (1000, {1001, 1002, 1003}, "Row 1001 keeps", 8),
+        (1000, {1000, 1001}, "Row 1000 keeps", 7),
+        (1000, {1000, 1999}, "Row 1000 keeps", 5),
+        (2, {1000, 1001}, "Row 1000 keeps", 7),
+        (1, {1000}, "Row 1000 keeps", 5),
+        (1000, set(range(1000, 2000)), "not in the data", 5),
+    ],
+)
+def test_trials_cover_a_unit_and_reach_a_verdict(size, poisoned, verdict, deaths):
+    cases, span = suspects.Suspects(), range(1000, 1000 + size)
     worker = type("Worker", (), {"units": {1}, "trying": None, "rank": 0})()
-    for _ in range(8):
-        assert not cases.guilty
+    for _ in range(deaths):
+        assert cases.verdict((), idle=True) is None
         if trials := cases.trials(1, span):
-            assert [row for group in trials for row in group] == list(span)
-            (worker.trying,) = [group for group in trials if 1777 in group]
+            assert sorted(row for group in trials for row in group) == list(span)
+            worker.trying = next(group for group in trials if poisoned.intersection(group))
         cases.accuse(worker, "died")
-    assert cases.guilty[1][0] == 1777
+    assert verdict in cases.verdict((), idle=True)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 3, 5])

@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 1.0
 CLAIM_SECONDS = 60  # a takeover in error costs only compute
 SAVE_SECONDS = 6  # of the ten that a stop may take
-MOST_GUILTY = 3  # beyond that, the rows are hardly the cause
 
 
 def check_error_rate(failed: Counter[str], admitted: int, limit: float, crew: Crew) -> None:
@@ -130,7 +129,7 @@ class Supervisor:
         self._crew.replace(worker, cause, excused)
 
     def _poll(self) -> None:
-        crew, suspects = self._crew, self._dealer.suspects
+        crew = self._crew
         holders = [worker for worker in crew.live if worker.units]
         moved = not holders or any(worker.stalled_seconds == 0 for worker in holders)
         workers = [worker.describe() for worker in crew.live]
@@ -143,8 +142,8 @@ class Supervisor:
             self._dealer.drop_committed(worker)
             self._feed(worker)
         idle = all(worker.wants and not worker.units for worker in crew.live)
-        if suspects.guilty and (idle or len(suspects.guilty) >= MOST_GUILTY):
-            raise JobError(suspects.verdict(self._config.skip_rows))
+        if verdict := self._dealer.suspects.verdict(self._config.skip_rows, idle):
+            raise JobError(verdict)
 
     def _ask_to_save(self, workers: list[Worker]) -> None:
         for worker in workers:

@@ -2,14 +2,16 @@
 
 A unit that was in two crashes, with nothing saved between them, runs alone. Each further crash
 narrows the suspicion to the group of rows that was running, which is then split in turn.
+Single rows go first until one survives, so a fault that hits every row shows without that search.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pipeline.launch.worker import Worker
 
 SUSPECT_AFTER = 2  # crashes with other units
 GUILTY_AFTER = 3  # crashes of one row alone
+MOST_GUILTY = 3  # beyond that, the rows are hardly the cause
 WAYS = 16  # more ways mean fewer restarts, and more time in small batches
 
 
@@ -19,11 +21,13 @@ class Case:
     rows: range | None = None  # the narrowest group that crashed alone
     strikes: int = 0  # against that very group
     victim: int | None = None  # the rank of the last worker that it killed
+    fatal: set[int] = field(default_factory=set)  # rows that crashed alone
 
 
 class Suspects:
     def __init__(self) -> None:
         self.guilty: dict[int, tuple[int, str]] = {}  # unit -> the row, and what it did
+        self._general_fault = ""
         self._cases: dict[int, Case] = {}
 
     def __contains__(self, unit: int) -> bool:
@@ -36,13 +40,21 @@ class Suspects:
             if rows := worker.trying:
                 case.strikes = case.strikes + 1 if rows == case.rows else 1
                 case.rows, case.victim = rows, worker.rank
-                if len(rows) == 1 and case.strikes == GUILTY_AFTER:
-                    self.guilty[unit] = rows[0], f"{worker} {cause}"
+                if len(rows) == 1:
+                    case.fatal.add(rows[0])
+                    if case.strikes == GUILTY_AFTER:
+                        self.guilty[unit] = rows[0], f"{worker} {cause}"
+                    if len(case.fatal) == MOST_GUILTY:
+                        self._general_fault = (
+                            f"{worker} {cause}. Each of the rows {sorted(case.fatal)} killed a "
+                            "worker when it ran alone, so the cause is probably not in the data."
+                        )
 
     def credit(self, unit: int) -> None:
         """The unit got further, so earlier crashes may have had another cause."""
         if unit in self:
             self._cases[unit].strikes = 0
+            self._cases[unit].fatal.clear()
         else:
             self._cases.pop(unit, None)
 
@@ -53,15 +65,23 @@ class Suspects:
     def trials(self, unit: int, span: range) -> list[range]:
         if unit not in self:
             return []
-        if (rows := self._cases[unit].rows) is None:
-            return [span]
-        size = -(-len(rows) // WAYS)
-        groups = [rows[first : first + size] for first in range(0, len(rows), size)]
-        return list(
-            filter(None, [range(span.start, rows.start), *groups, range(rows.stop, span.stop)])
-        )
+        case = self._cases[unit]
+        untried = next((row for row in span if row not in case.fatal), span.stop)
+        if (rows := case.rows) is None or rows.stop <= untried:
+            place = untried - span.start
+            groups = [*(span[i : i + 1] for i in (place, *range(place))), span[place + 1 :]]
+        else:
+            size = -(-len(rows) // WAYS)
+            groups = [rows[first : first + size] for first in range(0, len(rows), size)]
+            groups = [range(span.start, rows.start), *groups, range(rows.stop, span.stop)]
+        return list(filter(None, groups))
 
-    def verdict(self, skipped: tuple[int, ...]) -> str:
+    def verdict(self, skipped: tuple[int, ...], idle: bool) -> str | None:
+        """Why the launch must end, if it must. The other rows run until the workers are `idle`."""
+        if self._general_fault:
+            return f"{self._general_fault} Finished work is kept, and the same command resumes."
+        if len(self.guilty) < (1 if idle else MOST_GUILTY):
+            return None
         found = sorted(self.guilty.values())
         rows = ",".join(map(str, sorted({*skipped, *(row for row, _ in found)})))
         charges = " ".join(f"Row {row} keeps killing workers: {what}." for row, what in found)
