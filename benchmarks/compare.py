@@ -16,6 +16,7 @@ from benchmarks import peers, workloads
 from engine import Checkpoint
 from engine.kernels.cpu import library
 
+HAS_BFLOAT16 = library.BFLOAT16_BUILD in library.usable_builds("bfloat16")
 SETTINGS = [
     "device=cpu",
     "prompt.chat=false",
@@ -33,9 +34,10 @@ def measure_peak() -> float:
     return max(rates)
 
 
-def run_ours(model: str, workload: Path) -> dict[str, Any]:
-    output = workload.with_suffix("")
-    arguments = [f"model={model}", f"data={workload}", f"output={output}", *SETTINGS]
+def run_ours(model: str, workload: Path, dtype: str = "auto") -> dict[str, Any]:
+    output = workload.with_suffix("") / dtype
+    arguments = [f"model={model}", f"data={workload}", f"output={output}", f"dtype={dtype}"]
+    arguments += SETTINGS
     launched = time.time()
     done = subprocess.run([sys.executable, "-m", "pipeline.run", *arguments], capture_output=True)
     if done.returncode:
@@ -57,6 +59,9 @@ def compare(model: str, path: Path, rows: list[workloads.Row], others: list[str]
     summary = run_ours(model, path)
     peak = (before + measure_peak()) / 2
     results = {"arriero": (summary["completion_tokens"], summary["generate_seconds"])}
+    if HAS_BFLOAT16:
+        rounded = run_ours(model, path, "bfloat16")
+        results["arriero-bfloat16"] = rounded["completion_tokens"], rounded["generate_seconds"]
     results |= {peer: peers.run(peer, checkpoint.folder, path) for peer in others}
     for name, (tokens, _) in results.items():
         assert tokens == least.completion_tokens, f"{name} made {tokens} tokens, not {least}"
@@ -64,8 +69,10 @@ def compare(model: str, path: Path, rows: list[workloads.Row], others: list[str]
     rates = {name: tokens / seconds for name, (tokens, seconds) in results.items()}
     column = {f"{name}, tokens/s": f"{rate:.1f}" for name, rate in rates.items()}
     if others:
-        column["Over the fastest peer"] = f"{rates['arriero'] / max(rates[p] for p in others):.2f}"
-    if exact := [rates[peer] for peer in others if peer != "openvino"]:
+        fastest = max(rates[peer] for peer in others)
+        for name in sorted(rates.keys() - others):
+            column[f"{name} over the fastest peer"] = f"{rates[name] / fastest:.2f}"
+    if exact := [rates[peer] for peer in others if peer in peers.FLOAT32]:
         column["Over the fastest in float32"] = f"{rates['arriero'] / max(exact):.2f}"
     return column | {
         "Measured peak, GFLOP/s": f"{peak / 1e9:.0f}",
@@ -87,7 +94,8 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, help="a folder of train*.jsonl and test*.jsonl")
     parser.add_argument("--rows", type=int, default=128)
     parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
-    parser.add_argument("--peers", nargs="*", choices=peers.NAMES, default=peers.NAMES)
+    suited = [peer for peer in peers.NAMES if HAS_BFLOAT16 or "bfloat16" not in peer]
+    parser.add_argument("--peers", nargs="*", choices=peers.NAMES, default=suited)
     args = parser.parse_args()
 
     train, test = (workloads.read_gsm8k(args.gsm8k, split) for split in ("train", "test"))

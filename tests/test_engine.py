@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,22 +79,38 @@ def test_a_missing_tensor_is_named(copy, name):
         load(copy)
 
 
-def test_block_edges_reuse_and_preemption_change_no_bit(tiny):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_block_edges_reuse_and_preemption_change_no_bit(tiny, dtype):
     distinct = requests([7, 8, 9, 16, 17], n=2, max_tokens=24, top_p=0.9, logprobs=2)
     distinct += requests([20], frequency_penalty=0.5)
     jobs = [Request(i, r.prompt, r.params, (i,)) for i, r in enumerate(distinct * 10)]
-    alone = load(tiny, max_num_seqs=1, max_num_batched_tokens=3, prefix_cache=False)
+    alone = load(tiny, dtype, max_num_seqs=1, max_num_batched_tokens=3, prefix_cache=False)
     expected = generate(alone, jobs)
     for steps_in_flight in (1, 2, 3):
         blocks = 96 // alone.limits.block_size
         size = blocks * alone.limits.block_bytes / 2**30
-        engine = load(tiny, steps_in_flight=steps_in_flight, kv_cache_gib=size)
+        engine = load(tiny, dtype, steps_in_flight, kv_cache_gib=size)
         assert generate(engine, jobs) == expected
         assert engine.stats.preemptions > 0
         assert engine.scheduler.pool.free == blocks
-    roomy = load(tiny)
+    roomy = load(tiny, dtype)
     assert generate(roomy, jobs) == expected
     assert roomy.stats.computed_prompt_tokens < alone.stats.computed_prompt_tokens
+
+
+def test_bfloat16_takes_its_own_build_and_is_as_close_as_transformers_in_bfloat16(tiny):
+    engine, jobs = load(tiny, "bfloat16"), requests([1, 8, 33, 100], max_tokens=24)
+    if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
+        assert engine.numerics.device == library.BFLOAT16_BUILD
+    found, ours, theirs = generate(engine, jobs), [], []
+    exact, rounded = load_reference(tiny), load_reference(tiny).bfloat16()
+    for job in jobs:
+        tokens, logprobs = zip(*[(o.token, o.logprob) for o in found[job.id, 0]], strict=True)
+        logits = reference_logits(rounded, job.prompt, tokens).float()
+        their_logprobs = logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
+        ours.append(largest_error(exact, job.prompt, tokens, logprobs))
+        theirs.append(largest_error(exact, job.prompt, tokens, their_logprobs))
+    assert 0 < sum(ours) <= sum(theirs)
 
 
 @BOTH

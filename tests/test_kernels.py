@@ -14,16 +14,17 @@ from tests import sampling
 
 REFERENCE = ReferenceKernels("float32", "cpu")
 BUILDS = library.usable_builds()
+SETUPS = [*(("float32", b) for b in BUILDS), ("bfloat16", library.usable_builds("bfloat16")[0])]
 SCALE = dataclasses.replace(
     FULL, rows=200, heads=(Heads(7, 1, 10), Heads(4, 2, 16), *FULL.heads[:2])
 )
 CASES = dict(cases(SCALE))
 
 
-@pytest.fixture(params=BUILDS)
+@pytest.fixture(params=SETUPS, ids="-".join)
 def kernels(request):
     torch.manual_seed(0)
-    return CpuKernels("float32", request.param)
+    return CpuKernels(*request.param)
 
 
 @pytest.fixture(params=[*BUILDS, "reference"])
@@ -46,7 +47,10 @@ def test_a_kernel_matches_the_reference_and_keeps_its_bits(kernels, name):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_weights_keep_their_precision(kernels, dtype):
+@pytest.mark.parametrize("build", BUILDS)
+def test_weights_keep_their_precision(build, dtype):
+    torch.manual_seed(0)
+    kernels = CpuKernels("float32", build)
     x, weight = torch.randn(13, 33), torch.randn(50, 33).to(dtype)
     matrix = kernels.pack(weight, None)
     assert matrix.data.dtype == dtype
@@ -54,10 +58,20 @@ def test_weights_keep_their_precision(kernels, dtype):
     assert torch.equal(kernels.embed(torch.arange(50, dtype=torch.int32), matrix), weight.float())
 
 
+@pytest.mark.parametrize("inputs", [2, 33, 34, 1600])
+def test_only_bfloat16_instructions_round_a_matmuls_inputs(kernels, inputs):
+    x, weight = torch.randn(13, inputs), torch.randn(50, inputs).bfloat16()
+    rounds = kernels.numerics.device == library.BFLOAT16_BUILD and inputs % 2 == 0
+    expected = (x.bfloat16() if rounds else x).double() @ weight.double().T
+    actual = kernels.linear(x, kernels.pack(weight, None))
+    torch.testing.assert_close(actual.double(), expected, atol=5e-4, rtol=0)
+    assert library.BFLOAT16_BUILD not in BUILDS + library.usable_builds("float16")
+
+
 @pytest.mark.parametrize("inputs", [40, 1024])  # tiles are lower where rows are 4 KiB apart
 def test_every_way_of_cutting_rows_into_tiles_gives_the_same_bits(kernels, inputs):
     chance = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(2, 110, inputs, generator=chance)
+    x, weight = torch.randn(2, 110, inputs, generator=chance).bfloat16().float()
     matrix = kernels.pack(weight, None)
     alone = torch.cat([kernels.linear(row, matrix) for row in x.split(1)])
     torch.testing.assert_close(alone, x @ weight.T, atol=1e-3, rtol=0)
@@ -68,6 +82,8 @@ def test_every_way_of_cutting_rows_into_tiles_gives_the_same_bits(kernels, input
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_value_widens_exactly(kernels, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype).reshape(256, 256)
+    if kernels.numerics.dtype == "bfloat16":
+        values = values.bfloat16()
     widened = kernels.embed(torch.arange(256, dtype=torch.int32), kernels.pack(values, None))
     torch.testing.assert_close(widened, values.float(), atol=0, rtol=0, equal_nan=True)
 

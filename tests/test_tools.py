@@ -29,11 +29,13 @@ def test_selfcheck_names_each_broken_kernel_and_goes_on(tmp_path, monkeypatch):
         "engine: batch against alone",
         "engine: whole prompts against chunks",
         "logsumexp, float32: batch against alone",
+        "logsumexp, bfloat16: batch against alone",
     ]
     monkeypatch.setattr(CpuKernels, "logsumexp", lambda k, x: logsumexp(k, x) + 1)
     assert failed() == [
         "engine: against the reference",
         "logsumexp, float32: against the reference",
+        "logsumexp, bfloat16: against the reference",
     ]
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 HOME = Path(__file__).parent.parent / ".peers"
 TORCH = "torch==2.13.0"
-NAMES = ("openvino", "openvino-float32", "vllm", "transformers")
+NAMES = ("openvino", "openvino-float32", "vllm", "vllm-bfloat16", "transformers")
+FLOAT32 = ("openvino-float32", "vllm", "transformers")  # on any processor
 
 
 def run(peer: str, model: Path, workload: Path) -> tuple[int, float]:

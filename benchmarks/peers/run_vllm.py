@@ -1,4 +1,6 @@
-"""vLLM's CPU build: float32, eager, prefix caching."""
+"""vLLM's CPU build: eager, prefix caching, and float32 unless a last argument names a dtype."""
+
+import sys
 
 from vllm import LLM, SamplingParams
 
@@ -6,7 +8,8 @@ from benchmarks.peers.harness import Generate, Rows, measure
 
 
 def load(model: str) -> Generate:
-    llm = LLM(model, dtype="float32", enforce_eager=True, enable_prefix_caching=True)
+    dtype = sys.argv[-1] or "float32"
+    llm = LLM(model, dtype=dtype, enforce_eager=True, enable_prefix_caching=True)
 
     def generate(rows: Rows) -> int:
         keys = ("max_tokens", "n", "temperature")

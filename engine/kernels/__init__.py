@@ -30,7 +30,7 @@ def select_kernels(name: str, device: str, dtype: str, reproducible: bool = True
         log.warning("The slow reference kernels run, since %s.", obstacle)
         return ReferenceKernels(dtype, device)
     if tuned == "cpu":
-        return CpuKernels(dtype, library.usable_builds()[0])
+        return CpuKernels(dtype, library.usable_builds(dtype)[0])
     from engine.kernels.triton import TritonKernels
 
     return TritonKernels(dtype, device, reproducible)

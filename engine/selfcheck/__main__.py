@@ -57,7 +57,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--json", type=Path, default=Path("outputs/selfcheck.json"))
     args = parser.parse_args(argv)
     on_gpu = args.device == "cuda"
-    dtypes = ["bfloat16", "float16"] if on_gpu else ["float32"]
+    dtypes = ["bfloat16", "float16"] if on_gpu else ["float32", "bfloat16"]
     tuning = Tuning(kernels="triton" if on_gpu else "cpu")
     try:
         numerics = select_kernels(tuning.kernels, args.device, dtypes[0]).numerics

@@ -52,7 +52,9 @@ def against_reference(case: Case, kernels: Kernels) -> None:
     actual = case(kernels, WHOLE)
     expected = case(ReferenceKernels("float32", kernels.device.type), WHOLE)
     if actual.is_floating_point():
-        tolerance = TOLERANCE[actual.dtype]
+        # Attention's operands can be narrower than its result.
+        narrowest = getattr(torch, kernels.numerics.dtype)
+        tolerance = TOLERANCE[narrowest if isinstance(case, Attention) else actual.dtype]
         torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
     else:  # a draw can fall within rounding of the edge between two tokens
         wrong = int((actual != expected).sum())
@@ -173,7 +175,8 @@ class Attention:
     def __call__(self, kernels: Kernels, most: int) -> Tensor:
         size, heads, lengths = kernels.block_size, self.heads, [len(rows) for rows in self.qkv]
         pool = sum(-(-length // size) for length in lengths) + max(self.prefixes) // size
-        cache = kernels.new_cache(pool, heads).fill_(torch.nan)
+        cache = kernels.new_cache(pool, heads)
+        cache.view(torch.uint8).fill_(255)  # NaN at any width
         free = iter(random.Random(most).sample(range(pool), pool))
         common = list(itertools.islice(free, max(self.prefixes) // size))
         tables = [

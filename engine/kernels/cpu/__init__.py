@@ -1,4 +1,7 @@
-"""The C++ kernels: float32 arithmetic over weights kept in their stored precision."""
+"""The C++ kernels: float32 arithmetic over weights kept in their stored precision.
+
+The bfloat16 build alone rounds the operands of its products, and so its cache.
+"""
 
 import contextlib
 import math

@@ -6,6 +6,7 @@ import platform
 from pathlib import Path
 
 BUILD_LANES = {"avx512": 16, "avx2": 8, "baseline": 4}
+BFLOAT16_BUILD = "avx512bf16"  # it rounds activations, so only that dtype may have it
 
 # Arguments as pointer, int64 or double.
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
@@ -23,7 +24,14 @@ KERNELS = {
     "logsumexp": "ppiii",
     "sample": "pppiii",
 }
-QUERIES = {"panel": "", "block_size": "", "page_size": "i", "widest_lanes": "", "burn": "ii"}
+QUERIES = {
+    "panel": "",
+    "block_size": "",
+    "page_size": "i",
+    "widest_lanes": "",
+    "multiplies_bfloat16": "",
+    "burn": "ii",
+}
 
 
 def path_of(build: str) -> Path:
@@ -40,12 +48,16 @@ def load(build: str) -> ctypes.CDLL:
     return library
 
 
-def usable_builds() -> list[str]:
+def usable_builds(dtype: str = "float32") -> list[str]:
     """The builds that exist and that this processor can run, fastest first."""
     if not path_of("baseline").exists():
         return []
     widest = load("baseline").widest_lanes()
-    return [b for b, lanes in BUILD_LANES.items() if lanes <= widest and path_of(b).exists()]
+    builds = [b for b, lanes in BUILD_LANES.items() if lanes <= widest and path_of(b).exists()]
+    wanted = dtype == "bfloat16" and "avx512" in builds and path_of(BFLOAT16_BUILD).exists()
+    if wanted and load(BFLOAT16_BUILD).multiplies_bfloat16():
+        return [BFLOAT16_BUILD, *builds]
+    return builds
 
 
 def instruction_set(build: str) -> str:

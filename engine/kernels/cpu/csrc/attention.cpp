@@ -85,37 +85,40 @@ struct Task {
     for (const Run& run : runs)
       for (i64 i = 0; i < run.keys; i += PANEL) {
         auto fetch = [left = keys(run, i), right = keys(run, i + LANES)](i64 d) {
-          return Pair{load(left + d * BLOCK), load(right + d * BLOCK)};
+          return Pair<Words>{load<Words>(left + d * BLOCK), load<Words>(right + d * BLOCK)};
         };
         auto ahead = [left = keys(after(run), i), right = keys(after(run), i + LANES)](i64 d) {
           __builtin_prefetch(left + d * BLOCK), __builtin_prefetch(right + d * BLOCK);
         };
-        tiles(run.tokens * group, queries.at(run.token * group, 0), fetch, ahead, cache.head_dim,
-              ZEROS, scores.at(run.token * group, run.position + i));
+        tiles(run.tokens * group, queries.at(run.token * group, 0), fetch, ahead,
+              cache.key_depth(), ZEROS, scores.at(run.token * group, run.position + i));
       }
   }
 
   void find_values(const Run& run, const float** rows) const {
     for (i64 i = 0; i < SPAN; i += BLOCK) {
       auto first = cache.value(tables[run.token], run.position + (i < run.keys ? i : 0), head);
-      for (i64 j = 0; j < BLOCK; j++) rows[i + j] = first + j * PANEL;
+      for (i64 j = 0; j < VALUE_DEPTH; j++) rows[i / TERMS + j] = first + j * PANEL;
     }
   }
 
   void weigh(Rows weights, Rows sums) const {
-    const float *storage[2][SPAN], **values = storage[0], **next = storage[1];
+    const float *storage[2][SPAN / TERMS], **values = storage[0], **next = storage[1];
     find_values(runs.front(), next);
     for (const Run& run : runs) {
       std::swap(values, next);
       find_values(after(run), next);
+      const i64 skipped = run.skipped / TERMS, depth = ceil_div(run.keys, TERMS) - skipped;
+      const i64 first = run.skipped % TERMS, end = run.keys - skipped * TERMS;
       for (i64 d = 0; d < cache.head_dim; d += PANEL) {
-        auto fetch = [values = values + run.skipped, at = d * BLOCK](i64 i) {
-          return Pair{load(values[i] + at), load(values[i] + at + LANES)};
+        auto fetch = [=, values = values + skipped, at = d * VALUE_DEPTH](i64 i) {
+          return Pair<Words>{load_within(values[i] + at, i, first, end),
+                             load_within(values[i] + at + LANES, i, first, end)};
         };
-        auto ahead = [next, at = d * BLOCK](i64 i) { __builtin_prefetch(next[i] + at); };
+        auto ahead = [next, at = d * VALUE_DEPTH](i64 i) { __builtin_prefetch(next[i] + at); };
         Rows target = sums.at(run.token * group, d);
-        tiles(run.tokens * group, weights.at(run.token * group, run.position + run.skipped), fetch,
-              ahead, run.keys - run.skipped, target, target);
+        tiles(run.tokens * group, weights.at(run.token * group, run.position / TERMS + skipped),
+              fetch, ahead, depth, target, target);
       }
     }
   }
@@ -131,14 +134,19 @@ struct Task {
     float* totals = scores[rows];
     auto place = [&](Rows of, i64 row) { return of[row / group] + row % group * dim; };
 
-    for (i64 row = 0; row < rows; row++)
+    for (i64 row = 0; row < rows; row++) {
       std::transform(place(in, row), place(in, row) + dim, queries[row],
                      [scale](float q) { return q * scale; });
+      narrow(queries[row], queries[row], dim);
+    }
     find_runs(longest);
     score(queries, scores);
     for (i64 row = 0; row < rows; row++) {
-      const i64 first = oldest(row / group);
-      totals[row] = exponentiate(scores[row] + first, positions[row / group] + 1 - first);
+      const i64 first = oldest(row / group), end = positions[row / group] + 1;
+      const i64 word = first / TERMS;
+      totals[row] = exponentiate(scores[row] + first, end - first);
+      std::fill(scores[row] + word * TERMS, scores[row] + first, 0.f);
+      narrow(scores[row] + word, scores[row] + word * TERMS, end - word * TERMS);
     }
     std::fill(sums[0], sums[rows], 0.f);
     weigh(scores, sums);

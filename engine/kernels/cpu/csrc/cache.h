@@ -4,16 +4,18 @@
 #include "tile.h"
 
 constexpr int BLOCK = std::max(8, LANES);  // tokens in a block; small, so that prefixes share more
+constexpr int VALUE_DEPTH = BLOCK / TERMS;
 
 struct Cache {
   float* data;
   const i32* blocks;  // the block tables of all sequences
   i64 heads, head_dim;
 
-  // Keys are stored [dimension][token] and values [panel of dimensions][token][PANEL], so that a
-  // tile reads either in address order. One spare cache line keeps pages off the same L1 sets.
+  // In words. Keys are stored [dimension][token] and values [panel of dimensions][token][PANEL], so
+  // that a tile reads either in address order. One spare cache line keeps pages off the same L1 sets.
+  i64 key_depth() const { return ceil_div(head_dim, TERMS); }
   i64 value_width() const { return round_up(head_dim, PANEL); }
-  i64 page_size() const { return BLOCK * (head_dim + value_width()) + 16; }
+  i64 page_size() const { return BLOCK * key_depth() + VALUE_DEPTH * value_width() + 16; }
 
   float* page(i64 table, i64 position, i64 head) const {
     return data + (blocks[table + position / BLOCK] * heads + head) * page_size();
@@ -22,6 +24,6 @@ struct Cache {
     return page(table, position, head) + position % BLOCK;
   }
   float* value(i64 table, i64 position, i64 head) const {
-    return page(table, position, head) + BLOCK * head_dim + position % BLOCK * PANEL;
+    return page(table, position, head) + BLOCK * key_depth() + position % BLOCK / TERMS * PANEL;
   }
 };

@@ -15,6 +15,14 @@ EXPORT i64 widest_lanes() {
   return 4;
 }
 
+// Asked of the bfloat16 build, since older compilers do not know the name.
+EXPORT i64 multiplies_bfloat16() {
+#if defined(__AVX512BF16__)
+  if (__builtin_cpu_supports("avx512bf16")) return 1;
+#endif
+  return 0;
+}
+
 // Multiply-adds that touch no memory, to measure the machine's peak. Returns the operations done.
 EXPORT i64 burn(i64 turns, i64 threads) {
   float result = 0;

@@ -1,48 +1,19 @@
 // Products with a weight matrix, packed as [panel][input][PANEL outputs] in its stored precision.
 #include <type_traits>
 
-#include "tile.h"
+#include "formats.h"
 
 namespace {
-
-// Each format widens one row of a panel in registers; measured, that beats a float32 copy.
-struct Float32 {
-  float values[PANEL];
-  static int place(int column) { return column; }
-  INLINE Pair widen() const { return {load(values), load(values + LANES)}; }
-};
-
-struct Float16 {
-  uint16_t values[PANEL];
-  static int place(int column) { return column; }
-  INLINE Pair widen() const { return {load_half(values), load_half(values + LANES)}; }
-};
-
-// The halves of the row are interleaved, so that a shift gives one and a mask the other.
-struct BFloat16 {
-  uint16_t values[PANEL];
-  static int place(int column) { return column % LANES * 2 + column / LANES; }
-  INLINE Pair widen() const {
-    Bits both = load<Bits>(values);
-    return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)};
-  }
-};
-
-template <class Work>
-void with_format(void* weight, i64 format, Work work) {
-  if (format == 0) work(static_cast<Float32*>(weight));
-  if (format == 1) work(static_cast<Float16*>(weight));
-  if (format == 2) work(static_cast<BFloat16*>(weight));
-}
 
 // A block of activations stays in L2, and a slice of a panel in L1, while the other streams by.
 constexpr i64 BLOCK_ROWS = 96, BLOCK_DEPTH = 768, TASK_PANELS = 6;
 
 template <class Format>
 void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64 threads) {
-  const i64 inputs = x.stride, panels = out.stride / PANEL;
+  const i64 inputs = x.stride / Format::DEPTH, panels = out.stride / PANEL;
+  x = inputs_for(weight, x, rows, threads);
   const i64 blocks = ceil_div(rows, BLOCK_ROWS), height = ceil_div(rows, blocks);
-  const i64 slice = ceil_div(inputs, ceil_div(inputs, BLOCK_DEPTH));
+  const i64 slice = ceil_div(inputs, ceil_div(inputs, BLOCK_DEPTH / Format::DEPTH));
   // Several tasks for each thread, or a narrow matrix leaves some of them idle.
   const i64 width = std::clamp<i64>(blocks * panels / (4 * threads), 1, TASK_PANELS);
 #pragma omp parallel for schedule(dynamic) collapse(2) num_threads(threads)
@@ -51,8 +22,11 @@ void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64
       for (i64 k0 = 0; k0 < inputs; k0 += slice)
         for (i64 panel = first; panel < std::min(panels, first + width); panel++) {
           const Format* part = weight + panel * inputs + k0;
-          auto fetch = [part](i64 k) { return part[k].widen(); };
-          auto ahead = [next = part + inputs](i64 k) { __builtin_prefetch(next + k, 0, 2); };
+          auto fetch = [part](i64 k) { return part[k].operands(); };
+          auto ahead = [next = part + inputs](i64 k) {
+            UNROLL for (size_t line = 0; line < sizeof(Format); line += 64)
+              __builtin_prefetch(reinterpret_cast<const char*>(next + k) + line, 0, 2);
+          };
           Rows target = out.at(row, panel * PANEL);
           Rows start = k0 ? target : bias ? Rows{bias + panel * PANEL, 0} : ZEROS;
           tiles(std::min(height, rows - row), x.at(row, k0), fetch, ahead,
@@ -65,15 +39,14 @@ void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64
 // From [outputs][inputs] into zeroed panels.
 EXPORT void pack(void* panels, const void* weight, i64 format, i64 outputs, i64 inputs,
                  i64 threads) {
-  with_format(panels, format, [&](auto* packed) {
+  with_format(panels, format, inputs, [&](auto* packed) {
     auto* rows = static_cast<const std::decay_t<decltype(packed->values[0])>*>(weight);
 #pragma omp parallel for num_threads(threads)
     for (i64 panel = 0; panel < ceil_div(outputs, PANEL); panel++)
-      for (i64 column = 0; column < std::min<i64>(PANEL, outputs - panel * PANEL); column++) {
-        const int place = packed->place(column);
+      for (i64 column = 0; column < std::min<i64>(PANEL, outputs - panel * PANEL); column++)
         for (i64 k = 0; k < inputs; k++)
-          packed[panel * inputs + k].values[place] = rows[(panel * PANEL + column) * inputs + k];
-      }
+          packed[(panel * inputs + k) / packed->DEPTH].values[packed->place(column, k)] =
+              rows[(panel * PANEL + column) * inputs + k];
   });
 }
 
@@ -81,7 +54,7 @@ EXPORT void pack(void* panels, const void* weight, i64 format, i64 outputs, i64 
 EXPORT void linear(float* out, float* x, void* weight, float* bias, i64 format, i64 rows,
                    i64 inputs, i64 outputs, i64 threads) {
   if (rows == 0) return;
-  with_format(weight, format, [&](auto* packed) {
+  with_format(weight, format, inputs, [&](auto* packed) {
     multiply({x, inputs}, packed, bias, {out, outputs}, rows, threads);
   });
 }
@@ -89,10 +62,11 @@ EXPORT void linear(float* out, float* x, void* weight, float* bias, i64 format, 
 // Rows from `edges[e]` up to `edges[e + 1]` meet matrix e.
 EXPORT void grouped_linear(float* out, float* x, void* weights, const i32* edges, i64 format,
                            i64 groups, i64 inputs, i64 outputs, i64 threads) {
-  with_format(weights, format, [&](auto* packed) {
+  with_format(weights, format, inputs, [&](auto* packed) {
     for (i64 e = 0; e < groups; e++)
       if (const i64 rows = edges[e + 1] - edges[e])
-        multiply({x + edges[e] * inputs, inputs}, packed + e * outputs / PANEL * inputs, nullptr,
+        multiply({x + edges[e] * inputs, inputs},
+                 packed + e * outputs / PANEL * inputs / packed->DEPTH, nullptr,
                  {out + edges[e] * outputs, outputs}, rows, threads);
   });
 }
@@ -100,14 +74,12 @@ EXPORT void grouped_linear(float* out, float* x, void* weights, const i32* edges
 // Looks rows up in the packed matrix, so that a tied output head is stored once.
 EXPORT void embed(float* out, const i32* tokens, void* weight, i64 format, i64 rows,
                   i64 width, i64 threads) {
-  with_format(weight, format, [&](auto* packed) {
+  with_format(weight, format, width, [&](auto* packed) {
 #pragma omp parallel for num_threads(threads)
     for (i64 row = 0; row < rows; row++) {
       const i64 panel = tokens[row] / PANEL, column = tokens[row] % PANEL;
-      for (i64 k = 0; k < width; k++) {
-        Pair pair = packed[panel * width + k].widen();
-        out[row * width + k] = column < LANES ? pair.left[column] : pair.right[column - LANES];
-      }
+      for (i64 k = 0; k < width; k++)
+        out[row * width + k] = value_of(packed[(panel * width + k) / packed->DEPTH], column, k);
     }
   });
 }

@@ -78,11 +78,14 @@ EXPORT void rope_and_store(float* qkv, float* pages, const i32* blocks, const i3
       rotate(row[h], angles + positions[t] * dim, dim / 2);
     }
     for (i64 h = 0; h < kv_heads; h++) {
-      float *key = cache.key(tables[t], positions[t], h);
-      float *value = cache.value(tables[t], positions[t], h);
-      for (i64 d = 0; d < dim; d++) key[d * BLOCK] = row[heads + h][d];
+      float *key = row[heads + h], *value = row[heads + kv_heads + h];
+      narrow(key, key, dim), narrow(value, value, dim);
+      float* keys = cache.key(tables[t], positions[t], h);
+      Term* values = (Term*)cache.value(tables[t], positions[t], h) + positions[t] % TERMS;
+      for (i64 d = 0; d < cache.key_depth(); d++) keys[d * BLOCK] = key[d];
       for (i64 d = 0; d < dim; d += PANEL)
-        std::copy_n(row[heads + kv_heads + h] + d, std::min<i64>(PANEL, dim - d), value + d * BLOCK);
+        for (i64 i = 0; i < std::min<i64>(PANEL, dim - d); i++)
+          values[d * BLOCK + i * TERMS] = ((Term*)value)[d + i];
     }
   }
 }

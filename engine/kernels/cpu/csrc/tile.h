@@ -1,12 +1,13 @@
 // The register tile under the matmul and both halves of attention.
 #pragma once
 
-#include "simd.h"
+#include "words.h"
 
 constexpr int PANEL = 2 * LANES;  // columns in a tile
 
+template <class Half>
 struct Pair {
-  Vec left, right;
+  Half left, right;
 };
 
 // Rows of floats. A stride of 0 repeats one row.
@@ -30,7 +31,7 @@ INLINE void tile(Rows a, Fetch b, i64 depth, Rows start, Rows out) {
   UNROLL for (int r = 0; r < R; r++) left[r] = load(start[r]), right[r] = load(start[r] + LANES);
 #pragma GCC unroll 4
   for (i64 k = 0; k < depth; k++) {
-    Pair row = b(k);
+    auto row = b(k);
     UNROLL for (int r = 0; r < R; r++) {
       Vec x = splat(a[r][k]);
       left[r] = fma(x, row.left, left[r]);

@@ -1,0 +1,80 @@
+// How each precision of weights lies in a panel, and what inputs it takes.
+#pragma once
+
+#include <vector>
+
+#include "tile.h"
+
+// A format is DEPTH rows of a panel. These three widen theirs in registers; measured, that beats a
+// float32 copy.
+struct Float32 {
+  static constexpr int DEPTH = 1;
+  float values[PANEL];
+  static int place(int column, i64) { return column; }
+  INLINE Pair<Vec> operands() const { return {load(values), load(values + LANES)}; }
+};
+
+struct Float16 {
+  static constexpr int DEPTH = 1;
+  uint16_t values[PANEL];
+  static int place(int column, i64) { return column; }
+  INLINE Pair<Vec> operands() const { return {load_half(values), load_half(values + LANES)}; }
+};
+
+// The halves of the row are interleaved, so that a shift gives one and a mask the other.
+struct BFloat16 {
+  static constexpr int DEPTH = 1;
+  uint16_t values[PANEL];
+  static int place(int column, i64) { return column % LANES * 2 + column / LANES; }
+  INLINE Pair<Vec> operands() const {
+    Bits both = load<Bits>(values);
+    return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)};
+  }
+};
+
+template <class Format>
+float value_of(const Format& row, int column, i64) {
+  const auto pair = row.operands();
+  return column < LANES ? pair.left[column] : pair.right[column - LANES];
+}
+
+template <class Format>
+Rows inputs_for(const Format*, Rows x, i64, i64) {
+  return x;
+}
+
+#if defined(__AVX512BF16__)
+// Two rows, interleaved, that the processor multiplies as they are.
+struct BFloat16Words {
+  static constexpr int DEPTH = 2;
+  uint16_t values[2 * PANEL];
+  static int place(int column, i64 k) { return 2 * column + k % 2; }
+  INLINE Pair<Words> operands() const { return {{load(values)}, {load(values + PANEL)}}; }
+};
+
+inline float value_of(const BFloat16Words& rows, int column, i64 k) {
+  const uint32_t bits = uint32_t{rows.values[rows.place(column, k)]} << 16;
+  return load<float>(&bits);
+}
+
+// A rounded copy, which lasts until this thread's next call.
+inline Rows inputs_for(const BFloat16Words*, Rows x, i64 rows, i64 threads) {
+  thread_local std::vector<Vec> scratch;
+  const i64 vectors = ceil_div(x.stride, PANEL) | 1;  // odd, for L1's sets
+  scratch.resize(std::max<size_t>(scratch.size(), rows * vectors));
+  const Rows words = {reinterpret_cast<float*>(scratch.data()), vectors * LANES};
+#pragma omp parallel for num_threads(threads)
+  for (i64 row = 0; row < rows; row++) narrow(words[row], x[row], x.stride);
+  return words;
+}
+#endif
+
+template <class Work>
+void with_format(void* weight, i64 format, [[maybe_unused]] i64 inputs, Work work) {
+#if defined(__AVX512BF16__)
+  if (format == 2 && inputs % 2 == 0) return work(static_cast<BFloat16Words*>(weight));
+#endif
+  if (format == 0) work(static_cast<Float32*>(weight));
+  if (format == 1) work(static_cast<Float16*>(weight));
+  if (format == 2) work(static_cast<BFloat16*>(weight));
+}

@@ -1,0 +1,37 @@
+// What the tile multiplies: 32-bit words, each of TERMS neighbouring terms of a sum. A word is one
+// float, except in the bfloat16 build, where one instruction adds the products of two terms.
+#pragma once
+
+#include "simd.h"
+
+#if defined(__AVX512BF16__)
+constexpr int TERMS = 2;
+using Term __attribute__((may_alias)) = uint16_t;
+
+struct Words {
+  Vec bits;
+};
+
+INLINE Vec fma(Vec a, Words b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b.bits); }
+
+// Rounds `count` floats to words, padded with zero. `to` is `from`, or lies before or apart from it.
+INLINE void narrow(float* to, const float* from, i64 count) {
+  for (i64 i = 0; i < count; i += 2 * LANES) {
+    Vec low = load_some(from + i, count - i), high = load_some(from + i + LANES, count - i - LANES);
+    store_some(to + i / 2, ceil_div(count - i, 2), (Vec)_mm512_cvtne2ps_pbh(high, low));
+  }
+}
+
+// Word `word` of a sum, without its terms outside [first, end): they may be NaN.
+INLINE Words load_within(const float* from, i64 word, i64 first, i64 end) {
+  const uint32_t kept = (2 * word < first ? 0 : 0xffff) | (2 * word + 1 < end ? 0xffff0000 : 0);
+  return {(Vec)(load<Bits>(from) & kept)};
+}
+#else
+constexpr int TERMS = 1;
+using Term = float;
+using Words = Vec;
+
+INLINE void narrow(float*, const float*, i64) {}  // only ever called in place
+INLINE Words load_within(const float* from, i64, i64, i64) { return load(from); }
+#endif
