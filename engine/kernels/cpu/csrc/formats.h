@@ -39,7 +39,7 @@ float value_of(const Format& row, int column, i64) {
 }
 
 template <class Format>
-Rows inputs_for(const Format*, Rows x, i64, i64) {
+Rows inputs_for(const Format*, Rows x, i64) {
   return x;
 }
 
@@ -58,12 +58,11 @@ inline float value_of(const BFloat16Words& rows, int column, i64 k) {
 }
 
 // A rounded copy, which lasts until this thread's next call.
-inline Rows inputs_for(const BFloat16Words*, Rows x, i64 rows, i64 threads) {
+inline Rows inputs_for(const BFloat16Words*, Rows x, i64 rows) {
   thread_local std::vector<Vec> scratch;
   const i64 vectors = ceil_div(x.stride, PANEL) | 1;  // odd, for L1's sets
   scratch.resize(std::max<size_t>(scratch.size(), rows * vectors));
   const Rows words = {reinterpret_cast<float*>(scratch.data()), vectors * LANES};
-#pragma omp parallel for num_threads(threads)
   for (i64 row = 0; row < rows; row++) narrow(words[row], x[row], x.stride);
   return words;
 }

@@ -1,37 +1,57 @@
 // Products with a weight matrix, packed as [panel][input][PANEL outputs] in its stored precision.
 #include <type_traits>
+#include <utility>
 
 #include "formats.h"
+#include "shares.h"
 
 namespace {
 
 // A block of activations stays in L2, and a slice of a panel in L1, while the other streams by.
 constexpr i64 BLOCK_ROWS = 96, BLOCK_DEPTH = 768, TASK_PANELS = 6;
 
+// One block of rows with a few panels.
+template <class Format>
+void multiply_block(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64 depth,
+                    i64 panels) {
+  const i64 slice = ceil_div(depth, ceil_div(depth, BLOCK_DEPTH / Format::DEPTH));
+  for (i64 k0 = 0; k0 < depth; k0 += slice)
+    for (i64 panel = 0; panel < panels; panel++) {
+      const Format* part = weight + panel * depth + k0;
+      const Format* next = panel + 1 < panels  ? part + depth
+                           : k0 + slice < depth ? weight + k0 + slice
+                                                : weight + panels * depth;
+      auto fetch = [part](i64 k) { return part[k].operands(); };
+      auto ahead = [next](i64 k) {
+        UNROLL for (size_t line = 0; line < sizeof(Format); line += 64)
+          __builtin_prefetch(reinterpret_cast<const char*>(next + k) + line, 0, 2);
+      };
+      Rows target = out.at(0, panel * PANEL);
+      Rows start = k0 ? target : bias ? Rows{bias + panel * PANEL, 0} : ZEROS;
+      tiles(rows, x.at(0, k0), fetch, ahead, std::min(slice, depth - k0), start, target);
+    }
+}
+
 template <class Format>
 void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64 threads) {
-  const i64 inputs = x.stride / Format::DEPTH, panels = out.stride / PANEL;
-  x = inputs_for(weight, x, rows, threads);
-  const i64 blocks = ceil_div(rows, BLOCK_ROWS), height = ceil_div(rows, blocks);
-  const i64 slice = ceil_div(inputs, ceil_div(inputs, BLOCK_DEPTH / Format::DEPTH));
+  const i64 depth = x.stride / Format::DEPTH, panels = out.stride / PANEL;
+  const i64 height = ceil_div(rows, ceil_div(rows, BLOCK_ROWS)), blocks = ceil_div(rows, height);
   // Several tasks for each thread, or a narrow matrix leaves some of them idle.
-  const i64 width = std::clamp<i64>(blocks * panels / (4 * threads), 1, TASK_PANELS);
-#pragma omp parallel for schedule(dynamic) collapse(2) num_threads(threads)
-  for (i64 row = 0; row < rows; row += height)
-    for (i64 first = 0; first < panels; first += width)
-      for (i64 k0 = 0; k0 < inputs; k0 += slice)
-        for (i64 panel = first; panel < std::min(panels, first + width); panel++) {
-          const Format* part = weight + panel * inputs + k0;
-          auto fetch = [part](i64 k) { return part[k].operands(); };
-          auto ahead = [next = part + inputs](i64 k) {
-            UNROLL for (size_t line = 0; line < sizeof(Format); line += 64)
-              __builtin_prefetch(reinterpret_cast<const char*>(next + k) + line, 0, 2);
-          };
-          Rows target = out.at(row, panel * PANEL);
-          Rows start = k0 ? target : bias ? Rows{bias + panel * PANEL, 0} : ZEROS;
-          tiles(std::min(height, rows - row), x.at(row, k0), fetch, ahead,
-                std::min(slice, inputs - k0), start, target);
-        }
+  const i64 width = std::clamp<i64>(blocks * panels / (8 * threads), 1, TASK_PANELS);
+  const i64 across = ceil_div(panels, width);
+  Shares shares(blocks * across, threads);
+#pragma omp parallel num_threads(threads)
+  {
+    i64 held = -1;
+    Rows inputs = x;
+    shares.run([&](i64 task) {
+      const i64 row = task / across * height, count = std::min(height, rows - row);
+      const i64 first = task % across * width, column = first * PANEL;
+      if (std::exchange(held, row) != row) inputs = inputs_for(weight, x.at(row, 0), count);
+      multiply_block(inputs, weight + first * depth, bias ? bias + column : nullptr,
+                     out.at(row, column), count, depth, std::min(width, panels - first));
+    });
+  }
 }
 
 }  // namespace
