@@ -88,7 +88,7 @@ struct Task {
           return Pair<Words>{load<Words>(left + d * BLOCK), load<Words>(right + d * BLOCK)};
         };
         auto ahead = [left = keys(after(run), i), right = keys(after(run), i + LANES)](i64 d) {
-          __builtin_prefetch(left + d * BLOCK), __builtin_prefetch(right + d * BLOCK);
+          prefetch(left + d * BLOCK, sizeof(Vec)), prefetch(right + d * BLOCK, sizeof(Vec));
         };
         tiles(run.tokens * group, queries.at(run.token * group, 0), fetch, ahead,
               cache.key_depth(), ZEROS, scores.at(run.token * group, run.position + i));
@@ -115,7 +115,9 @@ struct Task {
           return Pair<Words>{load_within(values[i] + at, i, first, end),
                              load_within(values[i] + at + LANES, i, first, end)};
         };
-        auto ahead = [next, at = d * VALUE_DEPTH](i64 i) { __builtin_prefetch(next[i] + at); };
+        auto ahead = [next, at = d * VALUE_DEPTH](i64 i) {
+          prefetch(next[i] + at, 2 * sizeof(Vec));
+        };
         Rows target = sums.at(run.token * group, d);
         tiles(run.tokens * group, weights.at(run.token * group, run.position / TERMS + skipped),
               fetch, ahead, depth, target, target);

@@ -11,8 +11,9 @@ struct Cache {
   const i32* blocks;  // the block tables of all sequences
   i64 heads, head_dim;
 
-  // In words. Keys are stored [dimension][token] and values [panel of dimensions][token][PANEL], so
-  // that a tile reads either in address order. One spare cache line keeps pages off the same L1 sets.
+  // Sizes are in words. Keys are stored [dimension][token] and values
+  // [panel of dimensions][token][PANEL], so that a tile reads either in address order. One spare
+  // cache line keeps pages off the same L1 sets.
   i64 key_depth() const { return ceil_div(head_dim, TERMS); }
   i64 value_width() const { return round_up(head_dim, PANEL); }
   i64 page_size() const { return BLOCK * key_depth() + VALUE_DEPTH * value_width() + 16; }

@@ -22,10 +22,7 @@ void multiply_block(Rows x, const Format* weight, float* bias, Rows out, i64 row
                            : k0 + slice < depth ? weight + k0 + slice
                                                 : weight + panels * depth;
       auto fetch = [part](i64 k) { return part[k].operands(); };
-      auto ahead = [next](i64 k) {
-        UNROLL for (size_t line = 0; line < sizeof(Format); line += 64)
-          __builtin_prefetch(reinterpret_cast<const char*>(next + k) + line, 0, 2);
-      };
+      auto ahead = [next](i64 k) { prefetch(next + k, sizeof(Format)); };
       Rows target = out.at(0, panel * PANEL);
       Rows start = k0 ? target : bias ? Rows{bias + panel * PANEL, 0} : ZEROS;
       tiles(rows, x.at(0, k0), fetch, ahead, std::min(slice, depth - k0), start, target);
@@ -35,7 +32,8 @@ void multiply_block(Rows x, const Format* weight, float* bias, Rows out, i64 row
 template <class Format>
 void multiply(Rows x, const Format* weight, float* bias, Rows out, i64 rows, i64 threads) {
   const i64 depth = x.stride / Format::DEPTH, panels = out.stride / PANEL;
-  const i64 height = ceil_div(rows, ceil_div(rows, BLOCK_ROWS)), blocks = ceil_div(rows, height);
+  const i64 height = ceil_div(rows, ceil_div(rows, BLOCK_ROWS * Format::DEPTH));
+  const i64 blocks = ceil_div(rows, height);
   // Several tasks for each thread, or a narrow matrix leaves some of them idle.
   const i64 width = std::clamp<i64>(blocks * panels / (8 * threads), 1, TASK_PANELS);
   const i64 across = ceil_div(panels, width);

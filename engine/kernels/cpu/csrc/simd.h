@@ -45,6 +45,14 @@ INLINE V load(const void* from) {
 
 INLINE void store(float* to, Vec v) { std::memcpy(to, &v, sizeof v); }
 INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Reads go only as far as L2, which can wait for more lines at once than L1.
+template <bool WRITE = false>
+INLINE void prefetch(const void* from, size_t bytes) {
+  UNROLL for (size_t line = 0; line < bytes; line += 64)
+    __builtin_prefetch(static_cast<const char*>(from) + line, WRITE, WRITE ? 3 : 2);
+}
+
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 constexpr i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 

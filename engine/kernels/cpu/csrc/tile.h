@@ -29,6 +29,8 @@ INLINE void tile(Rows a, Fetch b, i64 depth, Rows start, Rows out) {
   if (depth < 1) __builtin_unreachable();  // else GCC keeps copies of `start` on the stack
   Vec left[R], right[R];
   UNROLL for (int r = 0; r < R; r++) left[r] = load(start[r]), right[r] = load(start[r] + LANES);
+  // Another core may hold these lines, and the stores would wait for each in turn.
+  UNROLL for (int r = 0; r < R; r++) prefetch<true>(out[r], 2 * sizeof(Vec));
 #pragma GCC unroll 4
   for (i64 k = 0; k < depth; k++) {
     auto row = b(k);

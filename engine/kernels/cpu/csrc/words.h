@@ -14,7 +14,7 @@ struct Words {
 
 INLINE Vec fma(Vec a, Words b, Vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b.bits); }
 
-// Rounds `count` floats to words, padded with zero. `to` is `from`, or lies before or apart from it.
+// Rounds `count` floats to words, padded with zero. The two may overlap, unless `to` is the later.
 INLINE void narrow(float* to, const float* from, i64 count) {
   for (i64 i = 0; i < count; i += 2 * LANES) {
     Vec low = load_some(from + i, count - i), high = load_some(from + i + LANES, count - i - LANES);
