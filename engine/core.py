@@ -63,13 +63,12 @@ class Engine:
         """Starts a step, and returns the oldest one's tokens once enough are in flight.
 
         It adds requests from `more` only while it has room, so the caller can reorder the rest.
-        One that `add` would refuse leaves the engine unusable.
+        One that `add` refuses raises here, and the others are unharmed.
         """
-        step, drawn, scored = self.scheduler.schedule(map(self.add, more))
-        if step.counts:
-            self._in_flight.append((drawn, scored, self.executor.submit(step)))
-            if len(self._in_flight) < self.limits.steps_in_flight:
-                return []
+        most = self.limits.steps_in_flight
+        # A refusal can leave the most in flight.
+        if len(self._in_flight) < most and self._start(more) and len(self._in_flight) < most:
+            return []
         if self._in_flight:
             return self._collect()
         if self._unfinished:
@@ -82,6 +81,23 @@ class Engine:
             self.add(request)
         while self._unfinished:
             yield from self.step()
+
+    def _start(self, more: Iterable[Request]) -> bool:
+        """Submits a step, if there is work for one."""
+        refusals = []
+
+        def refills() -> Iterator[None]:
+            try:
+                yield from map(self.add, more)
+            except Exception as error:  # what is scheduled by now must run first
+                refusals.append(error)
+
+        step, drawn, scored = self.scheduler.schedule(refills())
+        if step.counts:
+            self._in_flight.append((drawn, scored, self.executor.submit(step)))
+        if refusals:
+            raise refusals[0]
+        return bool(step.counts)
 
     def _sequences(self, request: Request, salt: bytes) -> Iterator[Sequence]:
         size, longest = self.limits.block_size, self.limits.max_model_len

@@ -134,6 +134,22 @@ def test_a_step_takes_only_the_requests_that_it_has_room_for():
     assert (engine.unfinished, next(more).id) == (3, 3)
 
 
+@pytest.mark.parametrize("in_flight", [1, 2, 3])
+def test_a_request_that_a_step_refuses_harms_no_other(in_flight):
+    bounds = limits(steps_in_flight=in_flight)
+    engine, outputs, refused = Engine(PagedExecutor(bounds)), [], 0
+    good = [Request(i, [i] * 10, SamplingParams(max_tokens=9, temperature=1)) for i in range(6)]
+    more = (each for request in good for each in (request, Request("empty", [])))
+    for _ in range(30):
+        try:
+            outputs += engine.step(more)
+        except ValueError:
+            refused += 1
+        assert len(engine._in_flight) <= in_flight
+    assert refused == len(good)
+    assert completions(outputs) == {(r.id, 0): alone(r, 0, bounds) for r in good}
+
+
 def test_samples_share_their_prompt_even_with_the_prefix_cache_off():
     engine = Engine(PagedExecutor(limits(prefix_cache=False)))
     params = SamplingParams(max_tokens=1, temperature=1, n=4)
