@@ -12,6 +12,8 @@ from engine.errors import EngineError
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
+CPU_INFO = Path("/proc/cpuinfo")
+BFLOAT16_KERNELS = Path(__file__).parent / "kernels/cpu/_avx512bf16.abi3.so"
 GIB = 1 << 30
 
 
@@ -66,6 +68,16 @@ def describe_kernels(device: str) -> str:
     except EngineError as error:
         return f"reference, since {error}"
     return f"{numerics.kernels} {numerics.kernels_version} on {numerics.device}"
+
+
+def bfloat16_is_much_faster() -> bool:
+    """Than float32, in the CPU kernels on this host. It imports no torch.
+
+    AMD's AVX-512 BF16 doubles the multiply-adds of a cycle. No gain has been measured on Intel's.
+    """
+    if not (CPU_INFO.exists() and BFLOAT16_KERNELS.exists()):
+        return False
+    return {"AuthenticAMD", "avx512_bf16"} <= set(CPU_INFO.read_text().split())
 
 
 def explain_unusable_gpu() -> str | None:
