@@ -7,6 +7,8 @@ from engine.caches import CacheGroup, tokens_held
 from engine.pooling import Pooling, PoolingTask
 from engine.sizes import cdiv
 
+SPECULATION_MODES = ("auto", "off", "ngram")
+
 
 @dataclass(frozen=True)
 class Tuning:
@@ -21,8 +23,16 @@ class Tuning:
     prefix_cache: bool = True
     autotune: bool | Literal["auto"] = "auto"  # auto gives it a small share of the job's time
     model_impl: Literal["auto", "native", "transformers", "eager"] = "auto"
+    speculation: str = "auto"  # or off, ngram, or a draft model's folder or Hub id
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculation in SPECULATION_MODES else self.speculation
 
     def __post_init__(self) -> None:
+        if not self.speculation:
+            modes = ", ".join(SPECULATION_MODES)
+            raise ValueError(f"speculation must be {modes}, or a draft model's folder or Hub id")
         if self.memory_fraction is not None and not 0 < self.memory_fraction <= 1:
             raise ValueError(f"memory_fraction must be in (0, 1], not {self.memory_fraction}")
         for name in ("kv_cache_gib", "max_num_batched_tokens", "max_num_seqs"):
@@ -58,6 +68,10 @@ class EngineConfig:
     # With a task, each request gives one vector and no tokens. A `model_config` has settled both.
     task: PoolingTask | None = None
     pooling: Pooling = Pooling()
+
+    @property
+    def speculation(self) -> str:
+        return self.tuning.speculation
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ TASK_KEYS = {
     "sampling.logprobs": ("generate", "score", "choose"),
 }
 FOR_ANY_TASK = ("sampling.logprobs", "sampling.max_tokens", "sampling.seed")
+SPECULATION_WORDS = {"false": "off", "none": "off", "true": "auto", "on": "auto"}
 
 
 @functools.cache
@@ -61,7 +62,7 @@ def validate(tree: dict[str, Any]) -> Config:
         if not is_unicode(json.dumps(value, ensure_ascii=False, default=str)):
             raise JobError(f"{key} has bytes that are not UTF-8.")
     try:
-        config = _adapter(Config).validate_python(tree)
+        config = _adapter(Config).validate_python(_with_speculation_named(tree))
     except ValidationError as error:
         raise JobError(describe(error)) from None
     if not config.model:
@@ -84,6 +85,15 @@ def validate_eval(keys: dict[str, Any]) -> Eval:
         return _adapter(Eval).validate_python(keys)
     except ValidationError as error:
         raise JobError(describe(error, "eval.")) from None
+
+
+def _with_speculation_named(tree: dict[str, Any]) -> dict[str, Any]:
+    """YAML reads a bare `off` as false, and nobody means a draft model by these words."""
+    engine = tree.get("engine")
+    if not isinstance(engine, dict):
+        return tree
+    mode = SPECULATION_WORDS.get(str(engine.get("speculation", "")).lower())
+    return tree | {"engine": engine | {"speculation": mode}} if mode else tree
 
 
 def _with_files_read(config: Config) -> Config:

@@ -13,6 +13,8 @@ TOTALS = (
     "computed_prompt_tokens",
     "completion_tokens",
     "preemptions",
+    "drafted_tokens",
+    "accepted_tokens",
     "resumed_tokens",
     "reused_samples",
 )
@@ -95,6 +97,9 @@ def in_words(summary: dict[str, Any], output: str) -> str:
         lines.append("The model ran with engine.model_impl={model_impl}.".format(**summary))
     if summary["left_out_rows"]:
         lines.append("where left out {left_out_rows:,} of {rows_done:,} rows.".format(**summary))
+    if summary["drafted_tokens"]:
+        accepted = "Speculation: {accepted_tokens:,} of {drafted_tokens:,} drafts were accepted."
+        lines.append(accepted.format(**summary))
     if summary["resumed_tokens"]:
         lines.append(f"{summary['resumed_tokens']:,} tokens were taken from checkpoints.")
     if summary["reused_samples"]:

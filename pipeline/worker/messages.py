@@ -148,6 +148,8 @@ class WorkerStats:
     resumed_tokens: int = 0
     reused_samples: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     weight_bytes: int = 0
     peak_cache_bytes: int = 0
     peak_memory_bytes: int = 0
