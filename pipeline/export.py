@@ -43,7 +43,7 @@ def export(
         raise JobError(f"--chat writes JSON Lines, so {target} must end in .jsonl or .jsonl.gz.")
     if target.resolve() in {Path(name).resolve() for name in run.manifest.files}:
         raise JobError(f"{target} is this run's input. Choose another file.")
-    if suffix == ".parquet" and target.resolve().is_relative_to(run.disk.root.resolve()):
+    if suffix == ".parquet" and target.resolve().is_relative_to(run.storage.root.resolve()):
         raise JobError(f"Readers would take {target} for a part. Put it outside the run's folder.")
     if warning := run.shortfall():
         log.warning("Warning: %s", warning)

@@ -95,11 +95,11 @@ class LLM:
             config = config_of(keys | {"output": f"{scratch}/run"}, self._config_dir)
             return self._run(config, ScratchDisk(config.output_folder())).load()
 
-    def _run(self, config: Config, disk: ScratchDisk | None) -> Run:
+    def _run(self, config: Config, storage: ScratchDisk | None) -> Run:
         if not self._finalizer.alive:
             raise JobError("This LLM is closed. Make a new one.")
         with self._one_at_a_time, inside_a_program():
-            self._session.run(config, disk)
+            self._session.run(config, storage)
         return Run(config.output_folder())
 
 

@@ -146,11 +146,11 @@ def _progress(outputs: list[Path]) -> Progress:
 def _count_idle_runs(output: Path, idle: bool) -> int:
     from pipeline.store.disk import Disk
 
-    disk = Disk(output)
+    storage = Disk(output)
     name = f"_run/idle-{os.environ.setdefault(CHAIN, _job_id())}"
-    count = int(disk.read(name) or 0) + 1 if idle else 0
-    disk.make_folder("_run")
-    disk.publish(name, str(count).encode(), replace=True)
+    count = int(storage.read(name) or 0) + 1 if idle else 0
+    storage.make_folder("_run")
+    storage.publish(name, str(count).encode(), replace=True)
     return count
 
 

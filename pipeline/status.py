@@ -75,8 +75,8 @@ def _live_launches(run: Contents) -> list[Card]:
 
 
 def _read_cards(run: Contents) -> dict[str, Card]:
-    owners = sorted(run.disk.published(f"{run.home}/owners"))
-    cards = {owner: read_card(run.disk, run.home, owner) for owner in owners}
+    owners = sorted(run.storage.published(f"{run.home}/owners"))
+    cards = {owner: read_card(run.storage, run.home, owner) for owner in owners}
     return {owner: card for owner, card in cards.items() if card}
 
 

@@ -5,8 +5,8 @@ import logging
 from pipeline.base.errors import JobError
 from pipeline.config.schema import Eval
 from pipeline.store.contents import Contents
-from pipeline.store.disk import Disk
 from pipeline.store.manifest import Manifest
+from pipeline.store.storage import Storage
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def check_grader(settings: Eval, manifest: Manifest) -> None:
         log.warning("Warning: this run will have no score. %s", error)
 
 
-def print_score(settings: Eval, manifest: Manifest, disk: Disk) -> None:
+def print_score(settings: Eval, manifest: Manifest, storage: Storage) -> None:
     """The last line of a run that is complete."""
     if settings == Eval():
         return
@@ -32,15 +32,16 @@ def print_score(settings: Eval, manifest: Manifest, disk: Disk) -> None:
     from pipeline.grading.scores import Score
     from pipeline.grading.settings import remember, with_grader
 
-    run = Contents(disk, manifest)
+    run = Contents(storage, manifest)
     remember(run, settings)
     try:
         score = Score(run, with_grader(settings, manifest))
     except JobError as error:
         failed = run.failed_rows.total()
         print(
-            f"No score, and {failed:,} rows failed. {error} `python -m pipeline.eval {disk.root}` "
-            "grades the stored rows, and takes other eval.* keys.",
+            f"No score, and {failed:,} rows failed. {error} "
+            f"`python -m pipeline.eval {storage.root}` grades the stored rows, and takes other "
+            "eval.* keys.",
             flush=True,
         )
         return

@@ -29,7 +29,7 @@ class Score:
 
     def __init__(self, run: Contents, settings: Eval, name: str = "") -> None:
         grading = Grading(settings, run.manifest)
-        self.path = run.disk.root
+        self.path = run.storage.root
         self.name = name
         self.settings = settings
         self.complete = run.succeeded

@@ -21,7 +21,7 @@ class NoGrader(JobError):
 
 def remember(run: Contents, settings: Eval) -> None:
     data = json.dumps(dataclasses.asdict(settings), indent=1).encode()
-    run.disk.publish(LATEST, data, replace=True, durable=False)
+    run.storage.publish(LATEST, data, replace=True, durable=False)
 
 
 def settings_of(run: Contents, given: dict[str, Any]) -> Eval:
@@ -30,7 +30,7 @@ def settings_of(run: Contents, given: dict[str, Any]) -> Eval:
     grader = str(settings.grader)
     if not given.get("grader") and settings.is_function and not is_own_module(grader):
         raise JobError(
-            f"{run.disk.root} names eval.grader={grader}, which is no module of your own in the "
+            f"{run.storage.root} names eval.grader={grader}, which is no module of your own in the "
             "current folder or on PYTHONPATH. To run an installed one, give that key again."
         )
     return settings
@@ -49,6 +49,6 @@ def with_grader(settings: Eval, manifest: Manifest) -> Eval:
 
 def _stored(run: Contents) -> dict[str, Any]:
     try:
-        return dict(json.loads(run.disk.read(LATEST) or b""))
+        return dict(json.loads(run.storage.read(LATEST) or b""))
     except (ValueError, TypeError):  # absent, or cut short by a crash
         return run.manifest.config.get("eval", {})

@@ -212,7 +212,7 @@ class ShardDispatcher:
     def _find_committed(self, shards: list[int]) -> set[int]:
         committed = {shard for shard in shards if self._store.check(shard)}
         for shard in committed:
-            self._store.disk.sync()  # or its checkpoints could vanish before its part is safe
+            self._store.storage.sync()  # or its checkpoints could vanish before its part is safe
             self._close(shard)
         return committed
 

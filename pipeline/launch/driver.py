@@ -16,9 +16,9 @@ from pipeline.launch.pool import WorkerPool
 from pipeline.launch.summary import Timeline, in_words, summarise
 from pipeline.launch.supervisor import Supervisor, check_error_rate
 from pipeline.prepare.job import Input, Job
-from pipeline.store.disk import Disk
 from pipeline.store.manifest import MANIFEST, Manifest
 from pipeline.store.parts import encode_part, part_name
+from pipeline.store.storage import Storage
 from pipeline.store.store import Store
 from pipeline.worker.messages import LoadEngine
 
@@ -33,24 +33,24 @@ class RunDriver:
         job: Job,
         manifest: Manifest,
         run_input: Input,
-        disk: Disk,
+        storage: Storage,
         pool: WorkerPool,
         timeline: Timeline,
     ) -> None:
         self._job = job
         self._manifest = manifest
         self._input = run_input
-        self._disk = disk
+        self._storage = storage
         self._pool = pool
         self._timeline = timeline
-        self._store = Store(disk, manifest, job.config.checkpoint.verify)
+        self._store = Store(storage, manifest, job.config.checkpoint.verify)
         self._started = False
 
     def run(self, load_engine: LoadEngine, keeps_log: bool) -> None:
         with self._summarised(), contextlib.ExitStack() as stack:
             if not self._store.succeeded:
                 if keeps_log:
-                    stack.enter_context(_log_in(self._disk.root / "_run/logs"))
+                    stack.enter_context(_log_in(self._storage.root / "_run/logs"))
                 self._compute_and_check(load_engine)
             self._store.finish()
 
@@ -64,8 +64,8 @@ class RunDriver:
                 break
         else:
             raise JobError(
-                f"Parts in {self._disk.root} keep being deleted or damaged after they are written. "
-                "Check the disk, and what else writes there. The same command resumes."
+                f"Parts in {self._storage.root} keep being deleted or damaged after they are "
+                "written. Check the disk, and what else writes there. The same command resumes."
             )
         self._input.require_same_data()
         limit = self._job.config.max_error_rate
@@ -93,16 +93,16 @@ class RunDriver:
     def _read_parts_back(self) -> None:
         """A store counts a part once, and would not notice what became of it afterwards."""
         self._require_own_folder()
-        self._store = Store(self._disk, self._manifest, verify=True)
+        self._store = Store(self._storage, self._manifest, verify=True)
         for shard in self._store.missing:
             log.warning("%s has gone since it was written.", part_name(shard))
 
     def _require_own_folder(self) -> None:
-        found = self._disk.read(MANIFEST)
+        found = self._storage.read(MANIFEST)
         if found is None or self._manifest.run_id.encode() not in found:
             raise JobError(
-                f"{self._disk.root}, or its folder _run, was removed or moved during the run. If "
-                "it was moved, give the new place as output, and the run resumes."
+                f"{self._storage.root}, or its folder _run, was removed or moved during the run. "
+                "If it was moved, give the new place as output, and the run resumes."
             )
 
     @contextlib.contextmanager
@@ -120,8 +120,8 @@ class RunDriver:
         finally:
             self._require_own_folder()  # its loss is the cause behind any other error
             summary = summarise(self._store, self._pool.everyone, self._timeline) | {"error": error}
-            for line in in_words(summary, str(self._disk.root)).splitlines():
-                if self._disk.lasts or line.startswith("Warning"):
+            for line in in_words(summary, str(self._storage.root)).splitlines():
+                if self._storage.lasts or line.startswith("Warning"):
                     print(line, flush=True)
             self._store.write_summary(summary)
 

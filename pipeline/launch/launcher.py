@@ -22,15 +22,18 @@ from pipeline.launch.summary import Timeline
 from pipeline.model.last_opened import LastOpened
 from pipeline.prepare.preparation import Preparation
 from pipeline.store.disk import Disk
+from pipeline.store.storage import Storage
 from pipeline.worker.messages import LoadEngine
 
 PLACEMENT_KEYS = ("dp", "tp", "pp", "device", "gpu_ids", "launcher")
 
 
-def launch(config: Config, load_engine: LoadEngine = Engine.load, disk: Disk | None = None) -> None:
+def launch(
+    config: Config, load_engine: LoadEngine = Engine.load, storage: Storage | None = None
+) -> None:
     """Runs one job, and returns once every row is committed."""
     with contextlib.closing(Session(load_engine)) as session:
-        session.run(config, disk)
+        session.run(config, storage)
 
 
 class Session:
@@ -42,29 +45,29 @@ class Session:
         self._held = contextlib.ExitStack()  # the workers and their devices
         self._placement: list[object] | None = None
 
-    def run(self, config: Config, disk: Disk | None = None) -> None:
+    def run(self, config: Config, storage: Storage | None = None) -> None:
         timeline = Timeline()
-        keeps_log = disk is None  # a disk that is handed in need not have a real folder
-        disk = disk or Disk(config.output_folder())
+        keeps_log = storage is None  # a disk that is handed in need not have a real folder
+        storage = storage or Disk(config.output_folder())
         node_group = NodeGroup.find(config) if config.launcher.name == "local" else None
         if node_group and not node_group.leads:
             node_group.lend()
             return
-        with _file_errors_explained(disk), contextlib.ExitStack() as stack:
+        with _file_errors_explained(storage), contextlib.ExitStack() as stack:
             lent = None
             if node_group:  # the other nodes lend their devices for one job
                 lent = stack.enter_context(node_group.lead())
                 stack.callback(self.close)
-            preparation = Preparation(config, disk, self._models)
+            preparation = Preparation(config, storage, self._models)
             stack.callback(preparation.earlier.close)
             pool = self._pool_for(config, lent)
             stack.callback(pool.end_job)
             oldest = _oldest(pool.replicas)
             job, manifest, run_input = preparation.build_job(oldest.local_name, oldest.capability)
             check_grader(config.eval, manifest)
-            driver = RunDriver(job, manifest, run_input, disk, pool, timeline)
+            driver = RunDriver(job, manifest, run_input, storage, pool, timeline)
             driver.run(self._load_engine, keeps_log)
-            print_score(config.eval, manifest, disk)
+            print_score(config.eval, manifest, storage)
 
     def close(self) -> None:
         self._placement = None
@@ -84,14 +87,14 @@ class Session:
 
 
 @contextlib.contextmanager
-def _file_errors_explained(disk: Disk) -> Iterator[None]:
+def _file_errors_explained(storage: Storage) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         problem = "The disk or its quota is full" if full else "A file operation failed"
         raise JobError(
-            f"{problem}: {error}. What is in {disk.root} is kept, and the same command resumes."
+            f"{problem}: {error}. What is in {storage.root} is kept, and the same command resumes."
         ) from None
 
 

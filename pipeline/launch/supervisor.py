@@ -48,7 +48,7 @@ class Supervisor:
         self._input = run_input
         self._timeline = timeline
         stall_seconds = min(LEASE_SECONDS, job.config.launcher.stall_seconds)
-        self._leases = Leases(store.disk, store.home, stall_seconds)
+        self._leases = Leases(store.storage, store.home, stall_seconds)
         self._progress = Progress(job, store, pool, timeline)
         self._reader = Background("reader", pool.wake)
         self._image_reader = Background("image reader", pool.wake)

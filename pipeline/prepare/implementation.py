@@ -10,8 +10,8 @@ from pipeline.model.files import ModelFiles
 from pipeline.prompts.image_columns import likely_columns
 from pipeline.sources.source import Columns
 from pipeline.store.contents import Contents
-from pipeline.store.disk import Disk
 from pipeline.store.manifest import Manifest
+from pipeline.store.storage import Storage
 
 
 def pinned(config: Config, model_impl: Any) -> Config:
@@ -20,24 +20,24 @@ def pinned(config: Config, model_impl: Any) -> Config:
 
 
 def open_as_before(
-    config: Config, commits: dict[str, str], manifest: Manifest, disk: Disk
+    config: Config, commits: dict[str, str], manifest: Manifest, storage: Storage
 ) -> ModelFiles:
     """Even if `auto` would now choose otherwise, as it may after an upgrade."""
     try:
         return ModelFiles(pinned(config, manifest.model_impl), commits)
     except Unsupported as error:
         raise JobError(
-            f"{disk.root} holds a job that runs with engine.model_impl={manifest.model_impl}. "
+            f"{storage.root} holds a job that runs with engine.model_impl={manifest.model_impl}. "
             f"{error} Nothing was changed. For another model or implementation, choose another "
             "output."
         ) from None
 
 
-def may_turn_eager(config: Config, disk: Disk, manifest: Manifest | None) -> bool:
+def may_turn_eager(config: Config, storage: Storage, manifest: Manifest | None) -> bool:
     """The way on for a run whose model failed its comparison at load, and so has no results."""
     if not manifest or (manifest.model_impl, config.engine.model_impl) != ("transformers", "eager"):
         return False
-    contents = Contents(disk, manifest)
+    contents = Contents(storage, manifest)
     return not (contents.parts or contents.damaged or contents.checkpoints.shards())
 
 

@@ -38,7 +38,6 @@ from pipeline.sources.format_1 import warn_if_read_otherwise
 from pipeline.sources.opening import open_source
 from pipeline.sources.source import Columns, Source
 from pipeline.sources.watch import DataWatch
-from pipeline.store.disk import Disk
 from pipeline.store.manifest import (
     TURNED_EAGER,
     Manifest,
@@ -46,6 +45,7 @@ from pipeline.store.manifest import (
     find_manifest,
     publish_manifest,
 )
+from pipeline.store.storage import Storage
 from pipeline.tasks.columns import OutputColumns
 from pipeline.tasks.registry import task_class
 from pipeline.tasks.settings import worst_case
@@ -81,11 +81,11 @@ class Scan:
 class Preparation:
     """Creating one finds the data, which is quick. `build_job` does the slow rest."""
 
-    def __init__(self, config: Config, disk: Disk, models: LastOpened | None = None) -> None:
-        self._disk = disk
+    def __init__(self, config: Config, storage: Storage, models: LastOpened | None = None) -> None:
+        self._storage = storage
         self._models = models or LastOpened()
-        self._manifest = find_manifest(disk)
-        self._turns_eager = implementation.may_turn_eager(config, disk, self._manifest)
+        self._manifest = find_manifest(storage)
+        self._turns_eager = implementation.may_turn_eager(config, storage, self._manifest)
         if self._manifest and self._turns_eager:
             self._manifest = self._manifest.model_copy(update={"model_impl": "eager"})
         self._current_config = config  # with no old rules, whatever the run's format
@@ -95,7 +95,7 @@ class Preparation:
         self._commits = _pinned(config, self._manifest) if self._manifest else {}
         self._template = read_template(config.prompt)
         self._source = open_source(config, self._template, self._commits.get("data"))
-        self._watch = DataWatch(self._source, disk.root)
+        self._watch = DataWatch(self._source, storage.root)
         self._examples = open_examples(config, self._template, self._commits.get("fewshot"))
         self.earlier = EarlierRuns(config.reuse)
 
@@ -125,10 +125,10 @@ class Preparation:
         if not manifest:
             dtype = files.checkpoint.resolve_dtype(config.dtype, device, capability)
             ours = self._new_manifest(files, scan, prompts, outputs, dtype, fingerprints, hashes)
-            manifest = publish_manifest(self._disk, ours)  # a peer's may win
+            manifest = publish_manifest(self._storage, ours)  # a peer's may win
         self._require_same(manifest, config, fingerprints)
         if self._turns_eager:
-            self._disk.publish(TURNED_EAGER, b"")
+            self._storage.publish(TURNED_EAGER, b"")
         if manifest.rows:
             self._announce(prompts, scan.columns, manifest.rows)
 
@@ -147,7 +147,7 @@ class Preparation:
         """A resume takes the scan's results from the manifest."""
         # First, since a changed setting may be why a column is not found.
         self._require_same(manifest, self._config, {})
-        files = implementation.open_as_before(self._config, self._commits, manifest, self._disk)
+        files = implementation.open_as_before(self._config, self._commits, manifest, self._storage)
         return files, Scan(_inputs(manifest), manifest.cuts, size=0)
 
     def _plan_prompts(self, config: Config, files: ModelFiles, scan: Scan) -> PromptPlan:
@@ -260,9 +260,9 @@ class Preparation:
             if fingerprint != manifest.fingerprints.get(name)
         ]
         if changes:
-            reuse = f"; reuse=[{self._disk.root}] then copies the results that still apply"
+            reuse = f"; reuse=[{self._storage.root}] then copies the results that still apply"
             raise JobError(
-                f"{self._disk.root} holds a different job: {'; '.join(changes)}. Nothing was "
+                f"{self._storage.root} holds a different job: {'; '.join(changes)}. Nothing was "
                 "changed. Undo the difference to resume it, or choose another output"
                 + ("." if config.prompt.has_turns else f"{reuse}.")
             )

@@ -39,7 +39,7 @@ class EarlierRuns:
                 log.warning(
                     "Warning: nothing is reused from %s, since it ran with engine.model_impl=%s "
                     "and this run has %s.",
-                    run.disk.root,
+                    run.storage.root,
                     run.manifest.model_impl,
                     model_impl,
                 )
@@ -48,7 +48,7 @@ class EarlierRuns:
         self._index.execute("create table results (hash text primary key, result blob)")
         parts = [(run, footer) for run in self._runs for footer in run.parts.values()]
         for run, footer in tqdm(parts, "Indexing reuse", unit=" parts", delay=2, disable=None):
-            path = run.disk.root / part_name(footer.unit)
+            path = run.storage.root / part_name(footer.unit)
             try:
                 self._add(path, footer, run.manifest.carried)
             except (OSError, pa.ArrowException) as error:

@@ -27,8 +27,8 @@ def write_report(
 
     page = render_page([each for each in (run, other, *more) if each], keys or {}, rows)
     data = page.encode(errors="replace")  # a folder's name need not be UTF-8
-    run.disk.publish(PAGE, data, replace=True, durable=False)
-    return run.disk.root / PAGE
+    run.storage.publish(PAGE, data, replace=True, durable=False)
+    return run.storage.root / PAGE
 
 
 def _row_numbers(text: str) -> set[int]:

@@ -33,7 +33,7 @@ JINJA.globals |= {"chart": charts.chart, "words": words, "KINDS": SHOWN, "CHANGE
 class Described:
     def __init__(self, run: Contents, name: str, keys: dict[str, Any]) -> None:
         self.name = name
-        self.path = run.disk.root
+        self.path = run.storage.root
         self.task = run.manifest.config["task"]["name"]
         self.settings = DEFAULTS | run.manifest.settings
         self.status = status(run)  # before the long pass over the rows, when a launch may end
@@ -84,5 +84,5 @@ def render_page(runs: Sequence[Contents], keys: dict[str, Any], asked: Container
 def _names(runs: Sequence[Contents]) -> list[str]:
     """A sweep's folders end in hashes, which tell a reader nothing."""
     if all(run.manifest.config["output"] for run in runs):
-        return distinct_names([run.disk.root for run in runs])
+        return distinct_names([run.storage.root for run in runs])
     return run_names(runs)

@@ -61,7 +61,7 @@ def _task_of(run: Contents) -> Task:
     changes["prompt"] = manifest.config["prompt"] | {"store": True}
     config = under_format(validate(manifest.config | changes), manifest.format_version)
     template = manifest.fingerprints.get("prompt.template")
-    files = open_as_before(config, manifest.commits, manifest, run.disk)
+    files = open_as_before(config, manifest.commits, manifest, run.storage)
     examples = open_examples(config, template, manifest.commits.get("fewshot"))
     inputs = Columns(manifest.input_schema, frozenset(manifest.json_columns))
     plan = plan_inputs(config, template, inputs, manifest.rows, files, examples)

@@ -33,7 +33,7 @@ def load(
     differing = differences(runs)
     frames = []
     for at, run in enumerate(runs):
-        labels = {"run": str(run.disk.root)} | {key: own[at] for key, own in differing.items()}
+        labels = {"run": str(run.storage.root)} | {key: own[at] for key, own in differing.items()}
         frame = _load(run, columns, filters)
         frame = frame.rename(columns={name: f"input_{name}" for name in labels})
         frames.append(frame.assign(**labels)[[*labels, *frame.columns]])

@@ -20,7 +20,7 @@ def run_names(runs: Sequence[Contents]) -> list[str]:
     readable = all(len(name) <= LONGEST_NAME and name.isprintable() for name in names)
     if readable and len(set(names)) == len(runs):
         return names
-    return distinct_names([run.disk.root for run in runs])
+    return distinct_names([run.storage.root for run in runs])
 
 
 def distinct_names(folders: Sequence[Path]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import xxhash
 
-from pipeline.store.disk import Disk
+from pipeline.store.storage import Storage
 
 SCHEMA = pa.schema(
     {
@@ -126,36 +126,36 @@ def _sound_tables(files: Iterable[bytes]) -> Iterator[pa.Table]:
 class CheckpointFiles:
     """Each checkpoint is a new file, `<shard>.<random>`, so no two writers ever meet."""
 
-    def __init__(self, disk: Disk, home: str) -> None:
+    def __init__(self, storage: Storage, home: str) -> None:
         self.folder = f"{home}/spills"  # the name that checkpoints have on disk
-        self._disk = disk
+        self._storage = storage
         self._known: dict[int, list[str]] = {}  # the files that a shard's next one supersedes
 
     def shards(self) -> set[int]:
-        heads = (name.partition(".")[0] for name in self._disk.names(self.folder))
+        heads = (name.partition(".")[0] for name in self._storage.names(self.folder))
         return {int(head) for head in heads if head.isdecimal()}
 
     def read(self, shard: int) -> list[bytes]:
         self._known[shard] = self._names(shard)
-        files = map(self._disk.read, self._known[shard])
+        files = map(self._storage.read, self._known[shard])
         return [data for data in files if data]
 
     def write(self, shard: int, data: bytes) -> None:
         name = f"{self.folder}/{shard}.{secrets.token_hex(8)}"
         # It needs no draft, since one that is cut short fails its checksum.
-        self._disk.create(name, data)
+        self._storage.create(name, data)
         with contextlib.suppress(FileNotFoundError):  # a peer has finished the shard
-            self._disk.sync(name)
-        self._disk.sync(self.folder)
+            self._storage.sync(name)
+        self._storage.sync(self.folder)
         for older in self._known.get(shard, ()):
-            self._disk.remove(older)
+            self._storage.remove(older)
         self._known[shard] = [name]
 
     def discard(self, shard: int) -> None:
         self._known.pop(shard, None)
         for name in self._names(shard):
-            self._disk.remove(name)
+            self._storage.remove(name)
 
     def _names(self, shard: int) -> list[str]:
-        names = self._disk.names(self.folder)
+        names = self._storage.names(self.folder)
         return [f"{self.folder}/{name}" for name in names if name.startswith(f"{shard}.")]

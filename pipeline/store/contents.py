@@ -19,6 +19,7 @@ from pipeline.store.disk import Disk
 from pipeline.store.launches import Launches
 from pipeline.store.manifest import MANIFEST, Manifest, find_manifest
 from pipeline.store.parts import DamagedPart, Footer, part_name, read_footer
+from pipeline.store.storage import Storage
 
 SUCCESS = "_SUCCESS"
 BIASED = "Short answers finish first, so scores on these rows are biased."
@@ -32,12 +33,12 @@ class NoRun(JobError, FileNotFoundError):
 class Contents:
     """A shard is done exactly when its part exists; nothing else records progress."""
 
-    def __init__(self, disk: Disk, manifest: Manifest, verify: bool = False) -> None:
-        self.disk = disk
+    def __init__(self, storage: Storage, manifest: Manifest, verify: bool = False) -> None:
+        self.storage = storage
         self.manifest = manifest
         self.home = f"_run/{manifest.run_id}"
-        self.checkpoints = CheckpointFiles(disk, self.home)
-        self.launches = Launches(disk, self.home)
+        self.checkpoints = CheckpointFiles(storage, self.home)
+        self.launches = Launches(storage, self.home)
         self.parts: dict[int, Footer] = {}
         self.damaged: dict[int, str] = {}  # shard -> what is wrong with its part
         self.rows_done = 0
@@ -47,18 +48,18 @@ class Contents:
         self.truncated_tokens = 0
         self.numerics: list[dict[str, Any]] = []
         self._verify = verify
-        self.was_finished = disk.exists(SUCCESS)  # first: a peer may finish during the checks
+        self.was_finished = storage.exists(SUCCESS)  # first: a peer may finish during the checks
         # Whatever _SUCCESS says: a part may have been deleted or cut short since.
         for shard in manifest.shards:
             self.check(shard)
 
     @classmethod
     def at(cls, path: str | os.PathLike[str], verify: bool = False) -> Self:
-        disk = Disk(local_path(path, "A run's folder"))
-        manifest = find_manifest(disk) if disk.root.is_dir() else None
+        storage = Disk(local_path(path, "A run's folder"))
+        manifest = find_manifest(storage) if storage.root.is_dir() else None
         if manifest is None:
-            raise NoRun(f"There is no run in {disk.root}: it has no {MANIFEST}.")
-        return cls(disk, manifest, verify)
+            raise NoRun(f"There is no run in {storage.root}: it has no {MANIFEST}.")
+        return cls(storage, manifest, verify)
 
     @property
     def complete(self) -> bool:
@@ -66,7 +67,7 @@ class Contents:
 
     @property
     def succeeded(self) -> bool:
-        return self.complete and self.disk.exists(SUCCESS)
+        return self.complete and self.storage.exists(SUCCESS)
 
     @property
     def missing(self) -> list[int]:
@@ -77,7 +78,7 @@ class Contents:
     @property
     def paths(self) -> list[Path]:
         """Of the sound parts. Each is contiguous and sorted, so this is the input's order."""
-        return [self.disk.root / part_name(shard) for shard in sorted(self.parts)]
+        return [self.storage.root / part_name(shard) for shard in sorted(self.parts)]
 
     @property
     def json_columns(self) -> list[str]:
@@ -88,7 +89,7 @@ class Contents:
     def row_groups(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         for path in self.paths:
             try:
-                with self.disk.open(path.name) as file:
+                with self.storage.open(path.name) as file:
                     checksums.verify(file)
                     part = pq.ParquetFile(file, page_checksum_verification=True)
                     for number in range(part.num_row_groups):
@@ -113,10 +114,10 @@ class Contents:
     def shortfall(self) -> str | None:
         """A warning for whoever reads a run that is not finished."""
         if self.complete:
-            return None if self.succeeded else f"{self.disk.root} is incomplete: no {SUCCESS}."
+            return None if self.succeeded else f"{self.storage.root} is incomplete: no {SUCCESS}."
         damage = "".join(f" {part_name(shard)} is damaged." for shard in self.damaged)
         return (
-            f"{self.disk.root} is incomplete: {self.rows_done:,} of {self.manifest.rows:,} rows."
+            f"{self.storage.root} is incomplete: {self.rows_done:,} of {self.manifest.rows:,} rows."
             f"{damage} {BIASED}"
         )
 
@@ -124,7 +125,7 @@ class Contents:
         """Whether a sound part is there, whoever wrote it."""
         if shard not in self.parts:
             try:
-                with self.disk.open(part_name(shard)) as file:
+                with self.storage.open(part_name(shard)) as file:
                     self._count(read_footer(file, self.manifest, shard, self._verify))
             except FileNotFoundError:
                 pass

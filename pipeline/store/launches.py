@@ -5,7 +5,7 @@ from typing import Any
 
 import xxhash
 
-from pipeline.store.disk import Disk
+from pipeline.store.storage import Storage
 
 LATEST = "_run/summary.json"
 
@@ -15,33 +15,33 @@ Summary = dict[str, Any]
 class Launches:
     """Each summary is kept under its own hash, and the latest is also `summary.json`."""
 
-    def __init__(self, disk: Disk, home: str) -> None:
-        self._disk = disk
+    def __init__(self, storage: Storage, home: str) -> None:
+        self._storage = storage
         self._folder = f"{home}/launches"
 
     def record(self, summary: Summary) -> None:
         data = json.dumps(summary, indent=1).encode()
         self._keep(data)
-        self._disk.publish(LATEST, data, replace=True, durable=False)
+        self._storage.publish(LATEST, data, replace=True, durable=False)
 
     def keep_latest(self) -> None:
-        if data := self._disk.read(LATEST):
+        if data := self._storage.read(LATEST):
             self._keep(data)
 
     def latest(self) -> Summary | None:
-        return _parse(self._disk.read(LATEST))
+        return _parse(self._storage.read(LATEST))
 
     def all(self) -> list[Summary]:
         """In the order in which they began."""
-        names = [f"{self._folder}/{name}" for name in self._disk.published(self._folder)]
-        files = {self._disk.read(name) for name in [*names, LATEST]}
+        names = [f"{self._folder}/{name}" for name in self._storage.published(self._folder)]
+        files = {self._storage.read(name) for name in [*names, LATEST]}
         summaries = [summary for summary in map(_parse, files) if summary]
         return sorted(summaries, key=lambda summary: summary["started"])
 
     def _keep(self, data: bytes) -> None:
-        self._disk.make_folder(self._folder)
+        self._storage.make_folder(self._folder)
         name = f"{self._folder}/{xxhash.xxh3_64_hexdigest(data)}"
-        self._disk.publish(name, data, durable=False)
+        self._storage.publish(name, data, durable=False)
 
 
 def _parse(data: bytes | None) -> Summary | None:

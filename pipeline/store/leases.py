@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from pipeline.store.activity import Activity
-from pipeline.store.disk import Disk
+from pipeline.store.storage import Storage
 
 Card = dict[str, Any]  # what a live launch says of itself, in its file under owners/
 
@@ -26,8 +26,8 @@ class Sighting(NamedTuple):
 
 
 class Leases:
-    def __init__(self, disk: Disk, home: str, stall_seconds: float) -> None:
-        self._disk = disk
+    def __init__(self, storage: Storage, home: str, stall_seconds: float) -> None:
+        self._storage = storage
         self._home = home
         self._stall_seconds = stall_seconds
         self._owner = secrets.token_hex(8)
@@ -35,8 +35,8 @@ class Leases:
         self._card: Card = {"machine": _machine(), **process, "beats": 0, "progress": 0}
         self._held: dict[int, int] = {}  # shard -> the number of our lease
         self._seen: dict[str, Sighting] = {}  # by owner
-        disk.make_folder(f"{home}/claims")  # the name that leases have on disk
-        disk.make_folder(f"{home}/owners")
+        storage.make_folder(f"{home}/claims")  # the name that leases have on disk
+        storage.make_folder(f"{home}/owners")
 
     def beat(
         self,
@@ -55,18 +55,18 @@ class Leases:
         if activity:
             card["activity"] = dataclasses.asdict(activity)
         name = f"{self._home}/owners/{self._owner}"
-        self._disk.publish(name, json.dumps(card).encode(), replace=True, durable=False)
+        self._storage.publish(name, json.dumps(card).encode(), replace=True, durable=False)
 
     def take(self, shard: int) -> bool:
         """A dead owner's lease is outbid by the next number, which only one launch can create."""
         for number in itertools.count():
             name = self._name(shard, number)
-            lease = self._disk.read(name)
+            lease = self._storage.read(name)
             if lease is None:
-                if self._disk.publish(name, self._owner.encode(), durable=False):
+                if self._storage.publish(name, self._owner.encode(), durable=False):
                     self._held[shard] = number
                 break
-            if self._disk.exists(self._name(shard, number + 1)):
+            if self._storage.exists(self._name(shard, number + 1)):
                 continue
             owner = lease.decode(errors="replace")  # power loss can leave anything
             if owner == self._owner:  # NFS made the link, but said otherwise
@@ -81,23 +81,23 @@ class Leases:
             return
         ours = self._held.pop(shard)
         for number in range(ours + 1):  # with those that it outbid
-            self._disk.remove(self._name(shard, number))
+            self._storage.remove(self._name(shard, number))
 
     def workers(self) -> int:
         """Of all live launches, this one and those still loading included."""
-        others = set(self._disk.published(f"{self._home}/owners")) - {self._owner}
+        others = set(self._storage.published(f"{self._home}/owners")) - {self._owner}
         cards = [self._card, *map(self._live_card, others)]
         return sum(len(card["workers"]) for card in cards if card)
 
     def leave(self) -> None:
-        self._disk.remove(f"{self._home}/owners/{self._owner}")
+        self._storage.remove(f"{self._home}/owners/{self._owner}")
 
     def _name(self, shard: int, number: int) -> str:
         return f"{self._home}/claims/{shard}.{number}"
 
     def _live_card(self, owner: str) -> Card | None:
         """The owner's card, unless it has left, died or stalled."""
-        card = read_card(self._disk, self._home, owner)
+        card = read_card(self._storage, self._home, owner)
         if card is None:
             return None
         # On our own clock: no two nodes' clocks are ever compared.
@@ -107,10 +107,10 @@ class Leases:
         return card if stalled_seconds < self._stall_seconds else None
 
 
-def read_card(disk: Disk, home: str, owner: str) -> Card | None:
+def read_card(storage: Storage, home: str, owner: str) -> Card | None:
     """None if the launch has left, or is known to be gone."""
     try:
-        card = json.loads(disk.read(f"{home}/owners/{owner}") or b"")
+        card = json.loads(storage.read(f"{home}/owners/{owner}") or b"")
     except (ValueError, OSError):  # leases are not synced, so power loss can leave anything
         return None
     if is_local(card) and not _running(card["pid"], card["started"]):

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, PlainSerializer, PlainValidator, ValidationError
 
 from pipeline.base.errors import JobError
-from pipeline.store.disk import Disk
+from pipeline.store.storage import Storage
 
 MANIFEST = "_run/manifest.json"
 TURNED_EAGER = "_run/eager"  # an empty file, which overrides `model_impl`
@@ -90,36 +90,36 @@ class Manifest(BaseModel, frozen=True):
         return range(self.cuts[shard], self.cuts[shard + 1])
 
 
-def find_manifest(disk: Disk) -> Manifest | None:
+def find_manifest(storage: Storage) -> Manifest | None:
     # Parts first: read the other way round, a run that a peer has just begun would look foreign.
-    parts = [name for name in disk.names() if name.endswith(".parquet")]
-    data = disk.read(MANIFEST)
+    parts = [name for name in storage.names() if name.endswith(".parquet")]
+    data = storage.read(MANIFEST)
     if data is None and parts:
         raise JobError(
-            f"{disk.root} has Parquet files, such as {min(parts)}, but no {MANIFEST}. Nothing was "
-            "changed. Choose another output."
+            f"{storage.root} has Parquet files, such as {min(parts)}, but no {MANIFEST}. Nothing "
+            "was changed. Choose another output."
         )
     if data is None:
         return None
-    manifest = Manifest.parse(data, str(disk.root / MANIFEST))
-    if manifest.model_impl == "transformers" and disk.exists(TURNED_EAGER):
+    manifest = Manifest.parse(data, str(storage.root / MANIFEST))
+    if manifest.model_impl == "transformers" and storage.exists(TURNED_EAGER):
         return manifest.model_copy(update={"model_impl": "eager"})
     return manifest
 
 
-def publish_manifest(disk: Disk, manifest: Manifest) -> Manifest:
+def publish_manifest(storage: Storage, manifest: Manifest) -> Manifest:
     """Returns the one that won, which is a peer's if two launches began together."""
-    disk.make_folder("_run")
+    storage.make_folder("_run")
     try:
-        disk.publish(MANIFEST, manifest.model_dump_json(indent=1).encode())
+        storage.publish(MANIFEST, manifest.model_dump_json(indent=1).encode())
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
             raise
         raise JobError(
-            f"{disk.root} does not support hard links, which make commits safe. Set output to a "
+            f"{storage.root} does not support hard links, which make commits safe. Set output to a "
             "folder on a disk, then copy it."
         ) from None
-    winner = find_manifest(disk)
+    winner = find_manifest(storage)
     assert winner
     return winner
 

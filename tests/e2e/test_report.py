@@ -113,7 +113,7 @@ def test_damage_and_a_live_launch_are_told(run, jsonl):
     ]
     contents = Contents.at(output)
     worker = {"rank": 0, "device": "cuda:3", "host": "n2", "pid": 1}
-    Leases(contents.disk, contents.home, 60).beat(True, [worker], 0.5)
+    Leases(contents.storage, contents.home, 60).beat(True, [worker], 0.5)
     assert story_of(output).startswith("Running: 1 of 4 rows")
 
 

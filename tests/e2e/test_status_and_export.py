@@ -54,7 +54,7 @@ def test_status_sees_a_launch_elsewhere_only_while_its_card_changes(run, monkeyp
     contents, done = Contents.at(output), threading.Event()
     with monkeypatch.context() as patch:
         patch.setattr(leases, "_machine", lambda: "elsewhere")
-        live, dead = (leases.Leases(contents.disk, contents.home, 60) for _ in range(2))
+        live, dead = (leases.Leases(contents.storage, contents.home, 60) for _ in range(2))
     worker = {"rank": 0, "device": "cuda:3", "host": "n2", "pid": 1}
     dead.beat(True, [worker | {"host": "n3"}], 9), live.beat(True, [worker], 0.5)
 
