@@ -1,5 +1,6 @@
 """What a job with turns or an environment must be, and where its first prompts come from."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,8 @@ from pipeline.base.errors import JobError
 from pipeline.config.schema import Config
 from pipeline.prompts.plan import PromptPlan
 from pipeline.sources.source import Columns
+
+log = logging.getLogger(__name__)
 
 
 def first_turn_config(config: Config, columns: Columns, tokenizer: Any) -> Config:
@@ -36,6 +39,11 @@ def require_turns_possible(config: Config, plan: PromptPlan) -> None:
     for name, applies in obstacles.items():
         if applies:
             raise JobError(f"{_key(config)} cannot go with {name}. Give the rows as text or chats.")
+    if plan.reasons and not config.splits_answers:
+        log.warning(
+            "Warning: this chat template lets the model reason first, and later turns will take "
+            "its reasoning for its answer. Set parse=[reasoning]."
+        )
 
 
 def _key(config: Config) -> str:

@@ -36,6 +36,21 @@ class _Null(Null):
 NULL = _Null()
 
 
+class _Flag(str):
+    """The text `true` or `false`, which is how a CSV file holds a boolean."""
+
+    def __bool__(self) -> bool:
+        return self.strip().casefold() == "true"
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self) == other if isinstance(other, bool) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
 class _Sandbox(PromptSandbox):
     def getitem(self, obj: Any, argument: Any) -> Any:
         """A field of JSON text is read from it, as in `completion.score`."""
@@ -99,7 +114,12 @@ class Expression:
             mixes_types = isinstance(error, TypeError) and "'str'" in str(error)
             problem = f"{self._key} failed: {error}.{hint if mixes_types else ''}"
             raise RowError("bad_row", problem.removesuffix(".")) from None
-        return value
+        return str(value) if isinstance(value, _Flag) else value
+
+    def holds(self, row: dict[str, Any]) -> bool:
+        """As a condition. A CSV file has its flags as text."""
+        value = self(row)
+        return value != "0" and bool(_cell(value))
 
     def _parse(self, source: str) -> nodes.Template:
         # Alone at first, or text such as `a %}{% …` could add statements.
@@ -111,6 +131,8 @@ class Expression:
 
 
 def _cell(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().casefold() in ("true", "false"):
+        return _Flag(value)
     return NULL if value is None else value
 
 

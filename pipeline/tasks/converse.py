@@ -5,10 +5,8 @@ the first turn draws what a plain run does, and each later one has draws of its 
 """
 
 import dataclasses
-import functools
 import hashlib
 import json
-import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,8 +20,6 @@ from pipeline.prompts.encoder import Encoded, PromptInput
 from pipeline.prompts.tool_calls import as_json_values
 from pipeline.tasks.generate import Generate
 from pipeline.tasks.task import InputRow, PendingRow, Read, Record, Sample, Started, failed
-
-log = logging.getLogger(__name__)
 
 TURN_STRIDE = 65_536  # the most samples that a row can have. Stored results depend on it
 ANSWERS = "answers"  # a key of a turn's record, for the conversation that it belongs to
@@ -73,7 +69,6 @@ class Converse(Generate):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._warn_once = functools.cache(log.warning)
         self._encoding = threading.Lock()  # first and later turns come from different threads
 
     def start_batch(self, rows: Sequence[InputRow]) -> list[Started]:

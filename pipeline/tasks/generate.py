@@ -46,13 +46,18 @@ class Generate(Task):
         self._settings = functools.lru_cache(KEPT_SETTINGS)(self._make_settings)
         self._reasoning = Reasoning(self.tokenizer, self.detokenizer)
         self._parser = Parser(self.config, self.tokenizer)
-        self._warned_of_reasoning = False
+        self._warn_once = functools.cache(log.warning)
 
     def prompt_input(self, row: dict[str, Any], sampling: Sampling, read: Read) -> PromptInput:
         return PromptInput(row, self.encoder.value(row), self._prompt_limit(sampling), read)
 
     def samples(self, row: PendingRow, encoded: Encoded) -> list[Sample]:
         sampling = row.sampling
+        if "json" in self.config.parse and sampling.json_schema != self.config.sampling.json_schema:
+            self._warn_once(
+                "Warning: a row has a schema of its own, but the column json keeps the type of "
+                "sampling.json_schema. What does not fit that type is only in completion."
+            )
         context = self._context(row, encoded.ids)
         thought = None
         if context.reasons_first:
@@ -142,9 +147,10 @@ class Generate(Task):
         return record
 
     def _warn_if_reasoning(self, text: str, stop: str) -> None:
-        if not self._warned_of_reasoning and reasoning_is_open(text) and REASONING_END not in stop:
-            self._warned_of_reasoning = True
-            log.warning("sampling.stop ended a completion inside its reasoning, before any answer.")
+        if reasoning_is_open(text) and REASONING_END not in stop:
+            self._warn_once(
+                "sampling.stop ended a completion inside its reasoning, before any answer."
+            )
 
     def _prompt_limit(self, sampling: Sampling) -> int:
         settings = self.config.prompt

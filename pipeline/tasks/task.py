@@ -233,7 +233,7 @@ class Task(ABC):
     def _is_left_out(self, row: Row) -> bool:
         """A row that cannot be read stays, as an error row."""
         cells = row.cells if isinstance(row, UpstreamError) else row
-        return self._where is not None and isinstance(cells, dict) and not self._where(cells)
+        return self._where is not None and isinstance(cells, dict) and not self._where.holds(cells)
 
     def _read_in(self, folder: Path, name: str) -> bytes | str:
         return self._read(folder / name)

@@ -166,6 +166,21 @@ def test_a_batch_export_has_calls_and_reasoning(run, jsonl, file, tmp_path, pars
     assert found["none"].message.content.startswith("<think>" if parse == "[]" else CALL)
 
 
+def test_a_row_with_its_own_schema_is_told_that_json_keeps_the_jobs_type(run, jsonl, caplog):
+    keys = ["parse=[json]", 'sampling.json_schema={"type": "integer"}']
+    data = jsonl([{"prompt": "a", "json_schema": '{"type": "boolean"}'}])
+    output = run(*keys, "sampling.from_columns=[json_schema]", data=data, engine=says("true"))
+    assert rows(output)[0]["completion"] == "true"
+    assert "a row has a schema of its own" in caplog.text
+
+
+@pytest.mark.parametrize(("parse", "warns"), [("[]", True), ("[reasoning]", False)])
+def test_turns_of_a_model_that_reasons_ask_for_parse(run, jsonl, caplog, parse, warns):
+    keys = [THINKING, "prompt.turns_column=turns", f"parse={parse}"]
+    run(*keys, data=jsonl([{"turns": ["a"]}]), engine=says("b"))
+    assert ("parse=[reasoning]" in caplog.text) == warns
+
+
 def test_a_batch_lines_own_choice_and_options(run, jsonl, file, tmp_path):
     parameters = {"properties": {"item": {"$ref": "#/$defs/item"}}, "required": ["item"]}
     parameters["$defs"] = {"item": ITEM}

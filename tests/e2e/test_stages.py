@@ -11,6 +11,7 @@ import pytest
 import pipeline
 from pipeline import export, plan, status
 from pipeline.base.errors import JobError
+from pipeline.prompts.expressions import Expression
 from pipeline.store.contents import Contents
 from tests.support.doubles import Script
 from tests.support.jobs import no_weights, says, summary
@@ -43,6 +44,21 @@ def test_where_leaves_rows_out_and_changes_no_bit_of_the_others(run, stop, jsonl
     assert status.status(Contents.at(output))["left_out_rows"] == 4
     with pytest.raises(JobError, match="where was 'level > 3'"):
         run(*keys, "where=level > 4", output=output, **job)
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [("flag", [0]), ("not flag", [1, 2]), ("flag == true", [0]), ("flag != false", [0])]
+    + [("bit", [1]), ("flag == 'FALSE'", [2])],
+)
+def test_where_takes_the_flags_of_a_csv_file_as_booleans(where, kept):
+    rows = [
+        {"flag": "True", "bit": "0"},
+        {"flag": "false", "bit": "1"},
+        {"flag": "FALSE", "bit": "0"},
+    ]
+    condition = Expression(where, "where", ["flag", "bit"])
+    assert [index for index, row in enumerate(rows) if condition.holds(row)] == kept
 
 
 def test_where_under_choose_and_with_no_row_left(run, jsonl):
