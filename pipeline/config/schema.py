@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import datetime
 import enum
-import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -15,8 +14,10 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from engine import Pooling, SamplingParams, Tuning
 from pipeline.base.errors import suggest
-from pipeline.base.paths import local_path
+from pipeline.base.locations import Location, location
+from pipeline.base.redaction import redacted_keys
 from pipeline.config.logit_bias import biases_in
+from pipeline.config.output_folder import default_folder
 
 
 class Text(enum.Enum):
@@ -316,7 +317,16 @@ class Config:
 
     def settings(self) -> dict[str, Any]:
         """The keys that change results and differ from their defaults. Leaving defaults out keeps
-        hashes and manifests valid when a later release adds a key."""
+        hashes and manifests valid when a later release adds a key. No URL keeps its secrets."""
+        return redacted_keys(self._settings_as_given())
+
+    def output_folder(self) -> Location:
+        if self.output:
+            return _absolute(location(self.output, "output"))
+        root = _absolute(location(self.output_root, "output_root"))
+        return default_folder(root, self._settings_as_given())
+
+    def _settings_as_given(self) -> dict[str, Any]:
         values = flatten(json.loads(json.dumps(dataclasses.asdict(self))))
         return {
             key: value
@@ -324,14 +334,9 @@ class Config:
             if key.partition(".")[0] not in NO_EFFECT_ON_RESULTS and value != DEFAULTS[key]
         }
 
-    def output_folder(self) -> Path:
-        if self.output:
-            return local_path(self.output, "output").absolute()
-        digest = hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()
-        names = [Path(self.model).name, Path(self.data or "sample").name.partition(".")[0]]
-        words = [re.sub(r"[^\w.-]+", "_", name).strip("._")[:48] or "_" for name in names]
-        root = local_path(self.output_root, "output_root").absolute()
-        return root / "-".join([*words, digest[:10]])
+
+def _absolute(place: Location) -> Location:
+    return place.absolute() if isinstance(place, Path) else place
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -66,8 +66,8 @@ def test_bench(tiny, tmp_path, monkeypatch, weights):
 @pytest.mark.parametrize("command", [status, report, doctor, jobs])
 def test_no_command_takes_a_url_for_a_folder(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert command.main(["s3://bucket/run"]) == 1
-    assert "cannot be a URL: s3://bucket/run" in capsys.readouterr().err
+    assert command.main(["dbfs://runs/a"]) == 1
+    assert "cannot be a URL: dbfs://runs/a" in capsys.readouterr().err
     assert not [*tmp_path.iterdir()]
 
 

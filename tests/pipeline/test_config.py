@@ -112,7 +112,9 @@ def test_the_default_output_follows_results_and_not_layout():
     others = ["sampling.seed=1", "limit=3", "dtype=float16", "prompt.system=Be brief"]
     assert len({folder(), *map(folder, others)}) == 5
     with pytest.raises(JobError, match="URL"):
-        folder("output=s3://bucket/run")
+        folder("output=ftp://host/run")
+    assert str(folder("output=s3://bucket/run/")) == "s3://bucket/run"
+    assert str(folder("output_root=gs://bucket")) == f"gs://bucket/{folder().name}"
 
 
 def test_templates_and_stops_can_come_from_files(tmp_path):

@@ -30,7 +30,7 @@ def test_no_command_makes_a_folder_of_a_url(run, tiny, tmp_path, monkeypatch, ca
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.setattr("pipeline.base.signals.listen", lambda: None)
-    url = "s3://bucket/a.parquet"
+    url = "dbfs://runs/a.parquet"
     calls = [(export, [output, url]), (export, [url, "a.jsonl"]), (report, [output, url])]
     calls += [(module, [url]) for module in (status, report, jobs, doctor)]
     for key in ("output", "output_root", "reuse", "prompt.template_file", "sampling.json_schema"):
@@ -38,7 +38,7 @@ def test_no_command_makes_a_folder_of_a_url(run, tiny, tmp_path, monkeypatch, ca
     for module, arguments in calls:
         assert module.main(arguments) == 1, arguments
         assert "cannot be a URL" in capsys.readouterr().err, arguments
-    for path in (url, "s3://bucket/*", [url]):
+    for path in (url, "dbfs://runs/*", [url]):
         with pytest.raises(JobError, match="cannot be a URL"):
             pipeline.load(path)
     assert not list(Path().iterdir())
