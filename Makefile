@@ -21,7 +21,7 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt $(wildcard engine/kernels/
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f engine/kernels/cpu/*.so
 	$(if $(TORCH_INDEX),$(BIN)/pip install --index-url $(TORCH_INDEX) '$(TORCH)+$(notdir $(TORCH_INDEX))')
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,ray]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[buckets,dev,ray]'
 	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install $(TRITON)
 	touch $@
 
@@ -73,8 +73,8 @@ test-gpu: setup
 
 test-lowest:
 	test -x .venv-lowest/bin/pip || $(PYTHON) -m venv .venv-lowest
-	sed -nE 's/^( +|ray = \[)"([a-z0-9-]+)>=([0-9.]+)".*/\2==\3/p' pyproject.toml >.venv-lowest/pins
-	.venv-lowest/bin/pip install --constraint .venv-lowest/pins --editable '.[dev,ray]'
+	sed -nE 's/^( +|buckets = \[|ray = \[)"([a-z0-9-]+)>=([0-9.]+)".*/\2==\3/p' pyproject.toml >.venv-lowest/pins
+	.venv-lowest/bin/pip install --constraint .venv-lowest/pins --editable '.[buckets,dev,ray]'
 	.venv-lowest/bin/pytest --ignore=tests/engine/test_triton.py $(ARGS)
 
 gpu-report: setup

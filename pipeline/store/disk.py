@@ -1,4 +1,4 @@
-"""Every file operation of a run. It needs no locks and no clocks, so it holds on NFS."""
+"""Storage in a folder. It needs no locks and no clocks, so it holds on NFS."""
 
 import contextlib
 import errno
@@ -8,30 +8,32 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from pipeline.store.storage import Storage, is_listed
+
 Result = TypeVar("Result")
+Move = Callable[[str, str], None]
 
 STALE_ATTEMPTS = 3
 # SMB and some FUSE mounts cannot sync a folder, and a shared parent may not be ours to read.
 CANNOT_SYNC_FOLDER = (errno.EINVAL, errno.EOPNOTSUPP, errno.EACCES)
 
 
-class Disk:
-    """Names are relative to the output folder."""
-
-    lasts = True
+class Disk(Storage):
+    root: Path
 
     def __init__(self, root: Path) -> None:
         self.root = root
+        self._made: set[str] = set()  # folders
+        self._anchored: set[str] = set()  # those that power loss cannot take away
 
-    def names(self, folder: str = ".") -> list[str]:
+    def names(self, folder: str = ".", *, prefix: str = "", after: str = "") -> list[str]:
+        return sorted(name for name in self.list_folder(folder) if is_listed(name, prefix, after))
+
+    def list_folder(self, folder: str) -> list[str]:
         try:
             return _past_stale_handles(lambda: os.listdir(self.root / folder))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
-
-    def published(self, folder: str) -> list[str]:
-        """Its names, without drafts and the .nfs files that NFS leaves behind."""
-        return [name for name in self.names(folder) if not name.startswith(".")]
 
     def exists(self, name: str) -> bool:
         try:
@@ -55,6 +57,7 @@ class Disk:
         _past_stale_handles(lambda: (self.root / name).write_bytes(data))
 
     def link(self, name: str, new: str) -> None:
+        """It refuses to overwrite, so the first finisher wins."""
         os.link(self.root / name, self.root / new)
 
     def rename(self, name: str, new: str) -> None:
@@ -73,11 +76,20 @@ class Disk:
             if error.errno not in CANNOT_SYNC_FOLDER or not path.is_dir():
                 raise
 
+    def probe(self) -> None:
+        """A disk with no hard links says so at the first `publish`."""
+
     def publish(
         self, name: str, data: bytes, *, replace: bool = False, durable: bool = True
     ) -> bool:
-        """Makes a whole file appear at once. Returns False if another file has taken the name."""
+        return self._write(name, data, self.rename if replace else self.link, durable)
+
+    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        self._write(name, data, self.rename, durable)
+
+    def _write(self, name: str, data: bytes, move: Move, durable: bool) -> bool:
         folder = os.path.dirname(name)
+        self._prepare(folder, durable)
         # Beside its target, since BeeGFS and AFS link only within a folder. Readers of Parquet
         # folders pass over a hidden file.
         draft = os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
@@ -85,16 +97,24 @@ class Disk:
             self.create(draft, data)
             if durable:
                 self.sync(draft)
-            won = self._put_in_place(draft, name, data, replace)
+            won = self._put_in_place(draft, name, data, move)
         finally:
             self.remove(draft)
         if durable:
             self.sync(folder)
         return won
 
-    def _put_in_place(self, draft: str, name: str, data: bytes, replace: bool) -> bool:
-        # link() refuses to overwrite, so the first finisher wins.
-        move = self.rename if replace else self.link
+    def _prepare(self, folder: str, durable: bool) -> None:
+        """Only once, so that a folder that is removed during a run is missed and not remade."""
+        if folder not in self._made:
+            self.make_folder(folder)
+            self._made.add(folder)
+        if durable and folder not in self._anchored:
+            for parent in [*Path(folder).parents, ".."]:  # whoever made them may have died since
+                self.sync(str(parent))
+            self._anchored.add(folder)
+
+    def _put_in_place(self, draft: str, name: str, data: bytes, move: Move) -> bool:
         try:
             _past_stale_handles(lambda: move(draft, name))
         except OSError as error:

@@ -1,5 +1,69 @@
-"""The few operations that a disk and a bucket both have."""
+"""The few operations that a disk and a bucket both have. docs/format.md is built on them."""
 
-from pipeline.store.disk import Disk
+from abc import ABC, abstractmethod
+from typing import BinaryIO
 
-Storage = Disk
+from pipeline.base.locations import Location
+
+
+class Storage(ABC):
+    """Names are relative to `root`. Any thread may call, and a failure is an `OSError`.
+
+    A file appears whole or not at all, and its folders come with it. One that is written with
+    `durable=False` may be lost or cut short if a disk loses power.
+    """
+
+    root: Location
+    lasts = True  # False for a run that is read at once and then deleted
+
+    @abstractmethod
+    def publish(
+        self, name: str, data: bytes, *, replace: bool = False, durable: bool = True
+    ) -> bool:
+        """Puts the file if it is absent. Returns False if other bytes have taken the name."""
+
+    @abstractmethod
+    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        """Puts the file, over any that has the name."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+
+    @abstractmethod
+    def open(self, name: str) -> BinaryIO:
+        """A seekable file, or `FileNotFoundError`."""
+
+    @abstractmethod
+    def exists(self, name: str) -> bool:
+        """Of a file. A bucket has no folders."""
+
+    @abstractmethod
+    def names(self, folder: str = ".", *, prefix: str = "", after: str = "") -> list[str]:
+        """Of the files and folders directly in it, sorted, and without the hidden ones."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None:
+        """Does nothing if there is no such file."""
+
+    @abstractmethod
+    def sync(self, name: str = ".") -> None:
+        """Makes a folder durable as it is now: removals too, and what a peer has put there."""
+
+    @abstractmethod
+    def probe(self) -> None:
+        """Raises `JobError` if `publish` cannot be relied on here."""
+
+    def published(self, folder: str) -> list[str]:
+        return [name for name in self.names(folder) if not name.startswith(".")]
+
+    def make_folder(self, name: str) -> None:  # noqa: B027
+        pass
+
+    def create(self, name: str, data: bytes) -> None:
+        self.put(name, data)
+
+
+def is_listed(name: str, prefix: str, after: str) -> bool:
+    """Hidden names are drafts, probes, and the .nfs files that NFS leaves behind."""
+    return name.startswith(prefix) and name > after and not name.startswith(".")

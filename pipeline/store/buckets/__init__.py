@@ -1,0 +1,1 @@
+"""Amazon S3, Google Cloud Storage and Azure Blob Storage, through the optional obstore."""

@@ -1,0 +1,75 @@
+"""Storage under a URL. A conditional put is its `publish`."""
+
+import secrets
+from typing import BinaryIO
+
+from pipeline.base.errors import JobError
+from pipeline.base.locations import BucketUrl
+from pipeline.store.buckets.client import client_for
+from pipeline.store.buckets.reader import open_object
+from pipeline.store.storage import Storage, is_listed
+
+
+class Bucket(Storage):
+    root: BucketUrl
+
+    def __init__(self, root: BucketUrl) -> None:
+        self.root = root
+        self._client = client_for(root)
+
+    def publish(
+        self, name: str, data: bytes, *, replace: bool = False, durable: bool = True
+    ) -> bool:
+        if replace:
+            self.put(name, data)
+            return True
+        return self._client.put_if_absent(self._key(name), data)
+
+    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        self._client.put(self._key(name), data)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self._client.get(self._key(name))
+        except FileNotFoundError:
+            return None
+
+    def open(self, name: str) -> BinaryIO:
+        return open_object(self._client, *self._client.get_tail(self._key(name)))
+
+    def exists(self, name: str) -> bool:
+        try:
+            self._client.head(self._key(name))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def names(self, folder: str = ".", *, prefix: str = "", after: str = "") -> list[str]:
+        key = self._key(folder)
+        if prefix or after:
+            found = self._client.walk(key, prefix=prefix, after=after)
+            names = {info.key.removeprefix(key).lstrip("/").partition("/")[0] for info in found}
+        else:
+            names = set(self._client.children(key))
+        return sorted(name for name in names if is_listed(name, prefix, after))
+
+    def remove(self, name: str) -> None:
+        self._client.delete(self._key(name))
+
+    def sync(self, name: str = ".") -> None:
+        """Whatever a bucket shows is durable."""
+
+    def probe(self) -> None:
+        name = f".{secrets.token_hex(8)}.probe"
+        self.publish(name, b"first")
+        overwritten = self.publish(name, b"second")
+        self.remove(name)
+        if overwritten:
+            raise JobError(
+                f"The server of {self.root} overwrites an object although it is told not to, so "
+                "commits are not safe there. Use a server that honours conditional puts "
+                "(If-None-Match), or set output to a folder on a disk, then copy it."
+            )
+
+    def _key(self, name: str) -> str:
+        return (self.root / name).key

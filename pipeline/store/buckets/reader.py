@@ -1,0 +1,51 @@
+"""An object as a seekable file."""
+
+import io
+from typing import BinaryIO, cast
+
+from pipeline.store.buckets.client import BucketClient, ObjectInfo
+
+
+def open_object(client: BucketClient, info: ObjectInfo, tail: bytes = b"") -> BinaryIO:
+    """Each read is one request for just those bytes, unless they lie in the known `tail`."""
+    return cast(BinaryIO, ObjectReader(client, info, tail))
+
+
+class ObjectReader(io.BufferedIOBase):
+    def __init__(self, client: BucketClient, info: ObjectInfo, tail: bytes) -> None:
+        self._client = client
+        self._info = info
+        self._tail = tail
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._info.size}
+        position = origins[whence] + offset
+        if position < 0:
+            raise OSError(f"Cannot seek to {position}.")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self._position
+        stop = self._info.size
+        if size is not None and size >= 0:
+            stop = min(stop, start + size)
+        if start >= stop:
+            return b""
+        tail_start = self._info.size - len(self._tail)
+        if start >= tail_start:
+            data = self._tail[start - tail_start : stop - tail_start]
+        else:
+            data = self._client.get_range(self._info, start, stop)
+        self._position = stop
+        return data
+
+    def read1(self, size: int = -1) -> bytes:
+        return self.read(size)
