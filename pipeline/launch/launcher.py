@@ -9,6 +9,7 @@ import contextlib
 import errno
 import importlib.util
 from collections.abc import Iterator
+from pathlib import Path
 
 from engine import Engine
 from pipeline.base.errors import JobError
@@ -21,7 +22,7 @@ from pipeline.launch.pool import WorkerPool
 from pipeline.launch.summary import Timeline
 from pipeline.model.last_opened import LastOpened
 from pipeline.prepare.preparation import Preparation
-from pipeline.store.disk import Disk
+from pipeline.store.opening import open_storage
 from pipeline.store.storage import Storage
 from pipeline.worker.messages import LoadEngine
 
@@ -47,8 +48,8 @@ class Session:
 
     def run(self, config: Config, storage: Storage | None = None) -> None:
         timeline = Timeline()
-        keeps_log = storage is None  # a disk that is handed in need not have a real folder
-        storage = storage or Disk(config.output_folder())
+        keeps_log = storage is None and isinstance(config.output_folder(), Path)
+        storage = storage or open_storage(config.output_folder())
         node_group = NodeGroup.find(config) if config.launcher.name == "local" else None
         if node_group and not node_group.leads:
             node_group.lend()

@@ -5,19 +5,18 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import JobError
-from pipeline.base.paths import local_path
+from pipeline.base.locations import BucketUrl, Location, location
 from pipeline.store import checksums
 from pipeline.store.checkpoints import CheckpointFiles, count_tokens
-from pipeline.store.disk import Disk
 from pipeline.store.launches import Launches
 from pipeline.store.manifest import MANIFEST, Manifest, find_manifest
+from pipeline.store.opening import open_storage
 from pipeline.store.parts import DamagedPart, Footer, part_name, read_footer
 from pipeline.store.storage import Storage
 
@@ -54,9 +53,9 @@ class Contents:
             self.check(shard)
 
     @classmethod
-    def at(cls, path: str | os.PathLike[str], verify: bool = False) -> Self:
-        storage = Disk(local_path(path, "A run's folder"))
-        manifest = find_manifest(storage) if storage.root.is_dir() else None
+    def at(cls, path: str | os.PathLike[str] | BucketUrl, verify: bool = False) -> Self:
+        storage = open_storage(location(path, "A run's folder"))
+        manifest = find_manifest(storage)
         if manifest is None:
             raise NoRun(f"There is no run in {storage.root}: it has no {MANIFEST}.")
         return cls(storage, manifest, verify)
@@ -76,7 +75,7 @@ class Contents:
         return [shard for shard in self.manifest.shards if shard not in present]
 
     @property
-    def paths(self) -> list[Path]:
+    def paths(self) -> list[Location]:
         """Of the sound parts. Each is contiguous and sorted, so this is the input's order."""
         return [self.storage.root / part_name(shard) for shard in sorted(self.parts)]
 
@@ -85,6 +84,11 @@ class Contents:
         """Those that are stored as JSON text."""
         manifest = self.manifest
         return [new for new, name in manifest.carried.items() if name in manifest.json_columns]
+
+    def files(self) -> Iterator[tuple[int, bytes]]:
+        """Each sound part's shard and bytes, in order."""
+        for shard in sorted(self.parts):
+            yield shard, self.storage.read(part_name(shard)) or b""
 
     def row_groups(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         for path in self.paths:

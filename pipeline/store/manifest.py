@@ -10,9 +10,10 @@ from typing import Annotated, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel, PlainSerializer, PlainValidator, ValidationError
+from pydantic import AfterValidator, BaseModel, PlainSerializer, PlainValidator, ValidationError
 
 from pipeline.base.errors import JobError
+from pipeline.base.redaction import redacted_keys
 from pipeline.store.storage import Storage
 
 MANIFEST = "_run/manifest.json"
@@ -32,13 +33,14 @@ Schema = Annotated[
     PlainValidator(_decode_schema),
     PlainSerializer(lambda schema: base64.b64encode(schema.serialize()).decode()),
 ]
+Keys = Annotated[dict[str, Any], AfterValidator(redacted_keys)]
 
 
 class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT
     run_id: str
-    config: dict[str, Any]  # every key, as the first launch had it
-    settings: dict[str, Any]  # those that change results and differ from their defaults
+    config: Keys  # every key, as the first launch had it
+    settings: Keys  # those that change results and differ from their defaults
     fingerprints: dict[str, str | None]  # of model, tokenizer, data and template
     commits: dict[str, str]  # of those that are on the Hub
     files: dict[str, list[Any]]  # local path -> size, mtime, hash
@@ -109,7 +111,6 @@ def find_manifest(storage: Storage) -> Manifest | None:
 
 def publish_manifest(storage: Storage, manifest: Manifest) -> Manifest:
     """Returns the one that won, which is a peer's if two launches began together."""
-    storage.make_folder("_run")
     try:
         storage.publish(MANIFEST, manifest.model_dump_json(indent=1).encode())
     except OSError as error:
