@@ -29,6 +29,8 @@ class Stats:
     preemptions: int = 0
     steps: int = 0
     peak_slabs: int = 0  # in use at one time, by sequences or as cached prefixes
+    drafted_tokens: int = 0  # that steps have verified
+    accepted_tokens: int = 0  # of those
 
     @property
     def peak_blocks(self) -> int:
