@@ -8,11 +8,13 @@ TORCH = $(shell grep '^torch==' constraints.txt)
 TORCH_INDEX = $(shell $(PYTHON) -I engine/nvidia.py)
 # `make test` runs two halves at once. The engine's half takes some whole jobs, to even them out.
 ENGINE_TESTS := tests/engine $(patsubst %,tests/e2e/test_%.py,command docs hub install ranks resume scoring)
+S3_SERVER := .s3-server
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_DP = $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 
 .PHONY: setup demo check test test-triton gpu-report test-pipeline test-engine
 .PHONY: check-engine check-pipeline test-compiled test-interpreted test-slow test-clusters test-gpu test-lowest lint bench
+.PHONY: test-buckets
 
 setup: $(INSTALLED)
 
@@ -63,6 +65,14 @@ test-interpreted: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+test-buckets: setup $(if $(shell command -v minio),,$(S3_SERVER)/bin/minio)
+	$(BIN)/pytest -m buckets $(ARGS)
+
+$(S3_SERVER)/bin/minio:
+	@command -v micromamba >/dev/null || { echo 'These tests need an S3 server. Put minio on the \
+	PATH, or micromamba, which then installs it from conda-forge.' >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(S3_SERVER) --channel conda-forge minio-server
 
 test-clusters: setup
 	$(BIN)/pytest -m clusters $(ARGS)

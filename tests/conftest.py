@@ -12,6 +12,8 @@ from pipeline.base.errors import Stopped
 from pipeline.config import overrides
 from pipeline.launch.launcher import launch
 from tests.support.doubles import ForkedProcess
+from tests.support.processes import require
+from tests.support.s3 import CLOUD_VARIABLES, S3Proxy, find_server, no_cloud, s3_server
 from tests.support.tiny import save_tiny
 
 # Triton reads this once, as it is imported, so the interpreted tests need a run of their own.
@@ -27,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "run" in item.fixturenames or item.path.parent.name == "e2e":
             item.add_marker(pytest.mark.e2e)
+        if "s3" in item.fixturenames:
+            item.add_marker(pytest.mark.buckets)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -35,6 +39,31 @@ def own_node(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ARRIERO_NODE_CACHE", str(tmp_path_factory.mktemp("node")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_real_cloud():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(CLOUD_VARIABLES):
+                patch.delenv(name)
+        for name, value in no_cloud().items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3_port(request):
+    require(request, find_server(), "minio, which `make test-buckets` installs")
+    with s3_server() as port:
+        yield port
+
+
+@pytest.fixture
+def s3(s3_port, monkeypatch):
+    with S3Proxy(s3_port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
 
 
 @pytest.fixture

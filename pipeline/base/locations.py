@@ -5,10 +5,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from pipeline.base.paths import local_path
+from pipeline.base.errors import JobError
+from pipeline.base.paths import URL, local_path
+from pipeline.base.redaction import redacted
 
 # pathlib turns s3://bucket into s3:/bucket, so one slash counts too.
 BUCKET_URL = re.compile(r"(s3|gs|az)://?([^/]+)(.*)", re.IGNORECASE | re.DOTALL)
+BUCKET_NAME = re.compile(r"\$?[\w.-]+", re.ASCII)  # Azure has $web and $root
+QUERY = re.compile(r"\?[\w.%-]+=")  # a lone ? is part of a name, or a wildcard
+CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 @dataclass(frozen=True, order=True)
@@ -46,8 +51,25 @@ def location(name: str | os.PathLike[str] | BucketUrl, what: str) -> Location:
     """`what` is the key or argument that gave the name, for the message."""
     if isinstance(name, BucketUrl):
         return name
-    match = BUCKET_URL.fullmatch(os.fspath(name))
+    text = os.fspath(name)
+    if not URL.search(text):
+        return local_path(text, what)
+    match = BUCKET_URL.fullmatch(text)
     if match is None:
-        return local_path(name, what)
+        raise JobError(
+            f"{what} cannot be a URL of this kind: {redacted(text)}. Give a path, or a URL such as "
+            "s3://bucket/name, gs://bucket/name or az://container/name."
+        )
     scheme, bucket, key = match.groups()
+    # Neither is shown, since it may well be a secret.
+    if not BUCKET_NAME.fullmatch(bucket) or QUERY.search(key):
+        raise JobError(
+            f"{what} must be {scheme}://BUCKET/NAME and no more: no key, password, port or query. "
+            "Credentials and the endpoint come from the environment (docs/buckets.md)."
+        )
+    if ".." in key.split("/") or CONTROL.search(key):
+        raise JobError(
+            f"{what} has .. or a control character in it: {text!r}. A bucket has no folders to "
+            "go up from, so give the plain name."
+        )
     return BucketUrl(scheme.lower(), bucket) / key

@@ -4,11 +4,13 @@ import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Callable
+import stat
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from pipeline.store.storage import Storage, is_listed
+from pipeline.base.drafts import replacing
+from pipeline.store.storage import Storage, Version, is_listed
 
 Result = TypeVar("Result")
 Move = Callable[[str, str], None]
@@ -28,6 +30,22 @@ class Disk(Storage):
 
     def names(self, folder: str = ".", *, prefix: str = "", after: str = "") -> list[str]:
         return sorted(name for name in self.list_folder(folder) if is_listed(name, prefix, after))
+
+    def versions(
+        self, folder: str = ".", *, prefix: str = "", after: str = ""
+    ) -> dict[str, Version]:
+        names = self.names(folder, prefix=prefix, after=after)
+        found = {name: self.version(os.path.normpath(f"{folder}/{name}")) for name in names}
+        return {name: version for name, version in found.items() if version}
+
+    def version(self, name: str) -> Version | None:
+        try:
+            status = _past_stale_handles((self.root / name).stat)
+        except FileNotFoundError:
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        return Version(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}")
 
     def list_folder(self, folder: str) -> list[str]:
         try:
@@ -51,6 +69,8 @@ class Disk(Storage):
             return None
 
     def make_folder(self, name: str) -> None:
+        if self._made:
+            self.root.stat()  # a root that has been removed stays so
         (self.root / name).mkdir(parents=True, exist_ok=True)
 
     def create(self, name: str, data: bytes) -> None:
@@ -86,6 +106,11 @@ class Disk(Storage):
 
     def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
         self._write(name, data, self.rename, durable)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        with replacing(self.root / name) as draft, draft.open("wb") as file:
+            yield file
 
     def _write(self, name: str, data: bytes, move: Move, durable: bool) -> bool:
         folder = os.path.dirname(name)

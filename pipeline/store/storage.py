@@ -1,9 +1,19 @@
 """The few operations that a disk and a bucket both have. docs/format.md is built on them."""
 
 from abc import ABC, abstractmethod
-from typing import BinaryIO
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import BinaryIO, NamedTuple, TypeVar
 
 from pipeline.base.locations import Location
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Version(NamedTuple):
+    size: int
+    tag: str  # changes when the file does
 
 
 class Storage(ABC):
@@ -15,6 +25,7 @@ class Storage(ABC):
 
     root: Location
     lasts = True  # False for a run that is read at once and then deleted
+    remote = False  # True where each operation is a request, which takes time and costs money
 
     @abstractmethod
     def publish(
@@ -25,6 +36,10 @@ class Storage(ABC):
     @abstractmethod
     def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
         """Puts the file, over any that has the name."""
+
+    @abstractmethod
+    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """As `put`, for a file of any size. Nothing changes if the block raises."""
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
@@ -43,6 +58,12 @@ class Storage(ABC):
         """Of the files and folders directly in it, sorted, and without the hidden ones."""
 
     @abstractmethod
+    def versions(
+        self, folder: str = ".", *, prefix: str = "", after: str = ""
+    ) -> dict[str, Version]:
+        """Of the files among its `names`."""
+
+    @abstractmethod
     def remove(self, name: str) -> None:
         """Does nothing if there is no such file."""
 
@@ -53,6 +74,10 @@ class Storage(ABC):
     @abstractmethod
     def probe(self) -> None:
         """Raises `JobError` if `publish` cannot be relied on here."""
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """For a function that waits for this storage. A bucket makes several calls at once."""
+        return [function(item) for item in items]
 
     def published(self, folder: str) -> list[str]:
         return [name for name in self.names(folder) if not name.startswith(".")]

@@ -1,17 +1,22 @@
 """Storage under a URL. A conditional put is its `publish`."""
 
+import contextlib
+import io
 import secrets
-from typing import BinaryIO
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO, cast
 
 from pipeline.base.errors import JobError
 from pipeline.base.locations import BucketUrl
 from pipeline.store.buckets.client import client_for
 from pipeline.store.buckets.reader import open_object
-from pipeline.store.storage import Storage, is_listed
+from pipeline.store.buckets.threads import in_threads
+from pipeline.store.storage import Item, Result, Storage, Version, is_listed
 
 
 class Bucket(Storage):
     root: BucketUrl
+    remote = True
 
     def __init__(self, root: BucketUrl) -> None:
         self.root = root
@@ -27,6 +32,12 @@ class Bucket(Storage):
 
     def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
         self._client.put(self._key(name), data)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        file = io.BytesIO()
+        yield cast(BinaryIO, file)
+        self.put(name, file.getvalue())
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -52,6 +63,20 @@ class Bucket(Storage):
         else:
             names = set(self._client.children(key))
         return sorted(name for name in names if is_listed(name, prefix, after))
+
+    def versions(
+        self, folder: str = ".", *, prefix: str = "", after: str = ""
+    ) -> dict[str, Version]:
+        key = self._key(folder)
+        versions = {}
+        for info in self._client.walk(key, prefix=prefix, after=after):
+            name = info.key.removeprefix(key).lstrip("/")
+            if "/" not in name and is_listed(name, prefix, after):
+                versions[name] = Version(info.size, info.etag or "")
+        return versions
+
+    def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return in_threads(function, items)
 
     def remove(self, name: str) -> None:
         self._client.delete(self._key(name))

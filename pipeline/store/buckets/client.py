@@ -48,9 +48,13 @@ class BucketClient:
     def get(self, key: str) -> bytes:
         return self._request(key, lambda store: bytes(store.get(key).bytes()))
 
-    def get_range(self, info: ObjectInfo, start: int, stop: int) -> bytes:
+    def get_range(
+        self, info: ObjectInfo, start: int, stop: int, *, by_version: bool = False
+    ) -> bytes:
         """Raises `ObjectChanged` unless the object still has that ETag."""
         options = {"range": (start, stop), "if_match": info.etag}
+        if by_version:
+            options["version"] = info.version
         return self._request(
             info.key, lambda store: bytes(store.get(info.key, options=options).bytes())
         )

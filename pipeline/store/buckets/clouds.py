@@ -12,4 +12,8 @@ def connect(bucket: BucketUrl) -> Any:
         raise JobError(f"{bucket} needs the package obstore. Run: pip install obstore")
     from obstore.store import from_url
 
-    return from_url(str(bucket), client_options={"allow_http": True})
+    return from_url(
+        str(bucket),
+        client_options={"allow_http": True},
+        **({"disable_bulk_delete": True} if bucket.scheme == "s3" else {}),
+    )
