@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from engine.machine import (
         GIB,
         allowed_cores,
+        bfloat16_is_much_faster,
         describe_kernels,
         explain_unusable_gpu,
         gib,
@@ -42,6 +43,8 @@ if TYPE_CHECKING:
     )
     from engine.process.tokens import SampleTokens, TokenBatch
     from engine.request import Image, Output, Request, SamplingParams
+    from engine.speculation.checks import open_draft_model, require_speculation
+    from engine.speculation.model_plan import plan_draft_model
     from engine.thoughts import Thought
 
 _HOMES = {
@@ -56,6 +59,7 @@ _HOMES = {
     "MemoryEstimate": "execution.memory_estimate",
     "GIB": "machine",
     "allowed_cores": "machine",
+    "bfloat16_is_much_faster": "machine",
     "describe_kernels": "machine",
     "explain_unusable_gpu": "machine",
     "gib": "machine",
@@ -92,6 +96,9 @@ _HOMES = {
     "Vision": "models.vision",
     "PoolerSpec": "pooling",
     "Pooling": "pooling",
+    "open_draft_model": "speculation.checks",
+    "require_speculation": "speculation.checks",
+    "plan_draft_model": "speculation.model_plan",
 }
 __all__ = sorted(_HOMES)
 

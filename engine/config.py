@@ -68,6 +68,8 @@ class EngineConfig:
     # With a task, each request gives one vector and no tokens. A `model_config` has settled both.
     task: PoolingTask | None = None
     pooling: Pooling = Pooling()
+    draft_model_config: Any = None  # as `model_config`, of `tuning.draft_model`
+    reserved_bytes: int = 0  # of this engine's share of memory, for its draft model
 
     @property
     def speculation(self) -> str:

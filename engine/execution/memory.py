@@ -52,10 +52,18 @@ def logit_rows(config: EngineConfig, vocab_size: int) -> int:
     return max(size for size in padded_sizes(most) if size <= most)
 
 
+def reserved_in_words(config: EngineConfig) -> str:
+    """A sentence to add to a message about a lack of memory."""
+    if not config.reserved_bytes:
+        return ""
+    return f" The draft model takes {gib(config.reserved_bytes)}; engine.speculation=auto has none."
+
+
 def host_cache_bytes(config: EngineConfig, weights: int) -> float:
     if config.tuning.kv_cache_gib:
         return config.tuning.kv_cache_gib * GIB
-    return usable_memory() * memory_fraction(config) / config.replicas - weights
+    allowed = usable_memory() * memory_fraction(config) / config.replicas
+    return allowed - weights - config.reserved_bytes
 
 
 def gpu_cache_bytes(
@@ -69,7 +77,7 @@ def gpu_cache_bytes(
     working = 2 * peak + MARGIN
     numbers = (
         f"The GPU has {gib(total)}, of which {gib(free)} is free beside {gib(weights)} of weights, "
-        f"and steps need {gib(working)}."
+        f"and steps need {gib(working)}.{reserved_in_words(config)}"
     )
     wanted = config.tuning.kv_cache_gib
     if wanted:
@@ -77,7 +85,7 @@ def gpu_cache_bytes(
             raise EngineError(f"engine.kv_cache_gib={wanted} does not fit. {numbers}")
         return wanted * GIB
     allowed = total * memory_fraction(config) / config.replicas
-    planned = allowed - weights - tables - working
+    planned = allowed - weights - tables - working - config.reserved_bytes
     size = min(planned, free - working)
     if size <= 0:
         raise EngineError(

@@ -5,7 +5,7 @@ import functools
 from engine.caches import Heads, tokens_held
 from engine.config import EngineConfig
 from engine.errors import EngineError
-from engine.execution.memory import memory_fraction
+from engine.execution.memory import memory_fraction, reserved_in_words
 from engine.execution.slabs import SlabPlan
 from engine.loading.base_checkpoint import BaseCheckpoint
 from engine.machine import GIB, gib
@@ -30,7 +30,8 @@ class MemoryEstimate:
         self._total = total
         self._free = total if free is None else free
         self._allowed = total * (1 if config.tuning.kv_cache_gib else memory_fraction(config))
-        self._room = min(self._free, self._allowed) / config.replicas
+        share = self._allowed / config.replicas - config.reserved_bytes
+        self._room = min(self._free / config.replicas, share)
         wide = config.dtype == "float32"
         self._weight_size = self._cache_size = 4 if wide else 2
         if config.device == "cpu":  # weights stay as stored, and the cache is at most float32
@@ -51,12 +52,18 @@ class MemoryEstimate:
             sizes.append(plain * self._weight_size + their_bytes)
         return max(sizes)
 
+    @property
+    def step_bytes(self) -> int:
+        return STEP_BYTES if self._config.device == "cuda" else 0
+
+    def spare_bytes(self, tp: int, pp: int) -> float:
+        """What the weights and the steps leave for a cache. It is negative if they do not fit."""
+        return self._room - self.weight_bytes(tp, pp) - self.step_bytes
+
     def cache_tokens(self, tp: int, pp: int) -> int:
         """In rows of the longest length. With windows or states, shorter rows add up to fewer."""
         config = self._config
-        left = self._room - self.weight_bytes(tp, pp)
-        if config.device == "cuda":
-            left -= STEP_BYTES
+        left = self.spare_bytes(tp, pp)
         if config.tuning.kv_cache_gib:
             wanted = config.tuning.kv_cache_gib * GIB
             left = wanted if wanted <= left else 0
@@ -77,18 +84,20 @@ class MemoryEstimate:
         pp = self._config.pp
         processes = self._config.replicas
         weights = self.weight_bytes(tp, pp)
-        if self._config.device == "cpu" and weights * processes >= self._total:
+        draft = reserved_in_words(self._config)
+        each = weights + self._config.reserved_bytes
+        if self._config.device == "cpu" and each * processes >= self._total:
             raise EngineError(
                 f"The model does not fit: the weights of {processes} processes take "
                 f"{gib(weights * processes)}, and this job has {gib(self._total)} here. Lower dp, "
-                "or ask for more memory."
+                f"or ask for more memory.{draft}"
             )
         if self._config.device == "cuda" and weights >= self._room:
             raise EngineError(
                 f"The model does not fit: its weights take {gib(weights)} of a GPU at tp={tp} "
                 f"pp={pp}. The GPU has {gib(self._total)}, of which {gib(self._free)} is free and "
                 f"engine.memory_fraction allows {gib(self._allowed)}. These would fit: "
-                f"{self.layouts() or 'none'}."
+                f"{self.layouts() or 'none'}.{draft}"
             )
 
     def _kv_entry_bytes(self, heads: Heads) -> int:

@@ -6,12 +6,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
-from engine import Adapter, BaseCheckpoint, EngineConfig, import_transformers, open_checkpoint
+from engine import (
+    Adapter,
+    BaseCheckpoint,
+    EngineConfig,
+    import_transformers,
+    open_checkpoint,
+    require_speculation,
+)
 from pipeline.base.errors import JobError
 from pipeline.base.fingerprints import Fingerprints
 from pipeline.base.paths import URL
 from pipeline.config.schema import Config
 from pipeline.model import legacy
+from pipeline.model.draft import DraftFiles, DraftModel
 from pipeline.model.tokenizer import (
     TOKENIZER_FILES,
     fetch_tokenizer,
@@ -45,6 +53,7 @@ class Model:
     hf_overrides: dict[str, Any] | None = None  # keys of config.json that the engine replaces
     downloads: tuple[str, ...] = ()  # the launcher's files from the Hub
     model_config: Any = None  # `BaseCheckpoint.model_config`, which also fixes the implementation
+    draft: DraftModel | None = None
 
     def open_tokenizer(self, config: Config) -> Any:
         load = load_saved_tokenizer if config.legacy else _tokenizer_loader(config)
@@ -52,17 +61,19 @@ class Model:
 
     def on_this_node(self, config: Config) -> "Model":
         """A node that shares no disk with the launcher fetches its own copy from the Hub."""
+        draft = self.draft.on_this_node() if self.draft else None
         if all(Path(file).exists() for file in self.downloads):
-            return self
+            return replace(self, draft=draft)
         folders = {
             "model": self.folder,
             "tokenizer": self.tokenizer_folder,
             "adapter": self.adapter_folder,
         }
         not_on_hub: Any = {key: path for key, path in folders.items() if key not in self.commits}
-        files = ModelFiles(replace(config, **not_on_hub), self.commits)
+        without_draft = replace(config.engine, speculation="off")
+        files = ModelFiles(replace(config, engine=without_draft, **not_on_hub), self.commits)
         files.download()
-        return replace(files.describe({}, self.dtype), fingerprint=self.fingerprint)
+        return replace(files.describe({}, self.dtype), fingerprint=self.fingerprint, draft=draft)
 
 
 class ModelFiles:
@@ -76,6 +87,7 @@ class ModelFiles:
         self._legacy = config.legacy
         self.checkpoint = _open_checkpoint(config, commits.get("model", config.revision))
         self.checkpoint.require_layout(config.tp, config.pp)
+        require_speculation(config.engine.speculation, self.checkpoint)
         self.adapter = Adapter(config.adapter, commits.get("adapter")) if config.adapter else None
         self.vision = self.checkpoint.image_processor()
         self.sees_images = bool(self.vision and not self.vision.on_request)
@@ -86,6 +98,9 @@ class ModelFiles:
         )
         load = legacy.load_old_tokenizer if config.legacy else _tokenizer_loader(config)
         self.tokenizer = load(self._tokenizer_folder, config.trust_remote_code, self.sees_images)
+        self.draft = None
+        if name := config.engine.draft_model:
+            self.draft = DraftFiles(name, self.tokenizer, config.trust_remote_code)
         pooler = self.checkpoint.pooler
         if not pooler:  # an encoder's tokenizer may well lose case and spaces
             warn_of_lost_text(self.tokenizer)
@@ -113,10 +128,9 @@ class ModelFiles:
             self._merges_adapter = False
         elif self.adapter:
             self.adapter.open_tensors()
-        checkpoint = self.checkpoint
-        if checkpoint.commit and not (checkpoint.folder / checkpoint.weights_name()).exists():
-            log.info("Downloading %s from the Hub.", checkpoint.name)
-        checkpoint.weight_files()
+        _download_weights(self.checkpoint)
+        if self.draft:
+            _download_weights(self.draft.checkpoint)
 
     def identify(self, fingerprints: Fingerprints) -> dict[str, str | None]:
         """Downloads the weights if they are on the Hub."""
@@ -160,6 +174,7 @@ class ModelFiles:
             hf_overrides=checkpoint.hf_overrides,
             downloads=self._downloads(),
             model_config=checkpoint.model_config,
+            draft=self.draft.describe() if self.draft else None,
         )
 
     def _eos_token_ids(self) -> frozenset[int]:
@@ -229,13 +244,20 @@ def _open_checkpoint(config: Config, revision: str | None) -> BaseCheckpoint:
     return open_checkpoint(wanted)
 
 
+def _download_weights(checkpoint: BaseCheckpoint) -> None:
+    if checkpoint.commit and not (checkpoint.folder / checkpoint.weights_name()).exists():
+        log.info("Downloading %s from the Hub.", checkpoint.name)
+    checkpoint.weight_files()
+
+
 def _tokenizer_loader(config: Config) -> Callable[[Path | str, bool, bool], Any]:
     return load_closing_tokenizer if config.task.pools else load_tokenizer
 
 
 def _refuse_urls(config: Config) -> None:
-    for key in ("model", "tokenizer", "adapter"):
-        name = getattr(config, key)
+    names = {key: getattr(config, key) for key in ("model", "tokenizer", "adapter")}
+    names["engine.speculation"] = config.engine.draft_model
+    for key, name in names.items():
         if name and URL.search(name):
             raise JobError(
                 f"{key} cannot be a URL: {name}. Give a folder on a local or mounted disk, or a "

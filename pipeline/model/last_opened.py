@@ -19,7 +19,8 @@ class LastOpened:
     def open(self, config: Config, commits: dict[str, str]) -> ModelFiles:
         facts = [getattr(config, key) for key in MODEL_KEYS]
         facts += [config.legacy, commits, config.task.pools and config.task.name]
-        facts += map(_stamps, (config.model, config.tokenizer, config.adapter))
+        folders = (config.model, config.tokenizer, config.adapter, config.engine.draft_model)
+        facts += map(_stamps, folders)
         if facts != self._facts:
             self._files = ModelFiles(config, commits)
             self._facts = facts

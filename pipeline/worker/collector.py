@@ -95,6 +95,8 @@ class Collector:
 
     def _measure(self, step: StepOutput) -> None:
         self._stats.preemptions = step.stats.preemptions
+        self._stats.drafted_tokens = step.stats.drafted_tokens
+        self._stats.accepted_tokens = step.stats.accepted_tokens
         self._stats.computed_prompt_tokens = step.stats.computed_prompt_tokens
         self._stats.peak_cache_bytes = step.stats.peak_slabs * self._slab_bytes
         self._stats.peak_memory_bytes = step.peak_memory_bytes + peak_memory_bytes()

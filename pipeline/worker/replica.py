@@ -49,6 +49,8 @@ def _serve(channel: Channel, engine: EngineClient) -> None:
     model = start.job.model.on_this_node(start.job.config)
     channel.downloading = False
     config = replace(start.engine, model=model.folder, adapter=model.adapter_folder)
+    if model.draft:
+        config = model.draft.added_to(config)
     engine.load(start.load_engine, config)
     if config.rank > 0:
         channel.send(Ready.of(engine.loaded(), config.rank))

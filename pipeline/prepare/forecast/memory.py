@@ -2,8 +2,17 @@
 
 from typing import NamedTuple
 
-from engine import GIB, BaseCheckpoint, EngineConfig, MemoryEstimate, gib, usable_memory
+from engine import (
+    GIB,
+    BaseCheckpoint,
+    EngineConfig,
+    MemoryEstimate,
+    gib,
+    plan_draft_model,
+    usable_memory,
+)
 from pipeline.config.schema import Config
+from pipeline.model.draft import DraftFiles
 
 
 class MemoryForecast(NamedTuple):
@@ -12,7 +21,11 @@ class MemoryForecast(NamedTuple):
 
 
 def forecast_memory(
-    config: Config, checkpoint: BaseCheckpoint, longest: int, images: bool
+    config: Config,
+    checkpoint: BaseCheckpoint,
+    longest: int,
+    images: bool,
+    draft: DraftFiles | None = None,
 ) -> MemoryForecast:
     """`longest` is the most tokens that a row needs."""
     gpu = _gpu_memory(config)
@@ -27,12 +40,15 @@ def forecast_memory(
         max_model_len=config.max_model_len,
         tuning=config.engine,
         replicas=processes,
+        tp=tp,
+        pp=pp,
         adapter=config.adapter,
         quantization=config.quantization,
         kv_cache_dtype=config.kv_cache_dtype,
         images=images,
     )
-    estimate = MemoryEstimate(checkpoint, engine, total)
+    draft_plan = plan_draft_model(engine, checkpoint, draft.checkpoint, total) if draft else None
+    estimate = MemoryEstimate(checkpoint, draft_plan.target if draft_plan else engine, total)
     weights = estimate.weight_bytes(tp, pp)
     held = estimate.cache_tokens(tp, pp)
     where = "each GPU" if gpu else f"each of {processes} processes on this host"
@@ -41,6 +57,11 @@ def forecast_memory(
         f"({gib(weights)}) of weights, and a cache of {held:,} tokens. The longest row needs "
         f"{longest:,}."
     ]
+    if draft_plan:
+        lines.append(
+            f"The draft model adds {gib(draft_plan.weight_bytes)} of weights, and a cache of "
+            f"{draft_plan.cache_tokens:,} tokens."
+        )
     if not gpu:
         lines.append("To plan for GPUs from here, set plan.memory_gib to the memory of one.")
     if held >= max(1, longest):
