@@ -22,7 +22,10 @@ from tests.support.tiny import SMOL, byte_tokenizer, save_tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
-BLOCK = re.compile(r"^```(bash|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# A `bash` or `python` block is run. An `sh` block would be slow, or need what the tests lack, so
+# only its keys are checked. A block that follows "as `NAME`:" is saved as that file.
+BLOCK = re.compile(r"(?:\bas\s`([\w./]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+COMMANDS = re.compile(r"^```(?:bash|sh|python)\n.*?^```", re.MULTILINE | re.DOTALL)
 TARGETS = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
 
 
@@ -55,7 +58,8 @@ def desk(run, tiny, roomy, pooled, jsonl, tmp_path, monkeypatch):
     monkeypatch.setattr(signals, "listen", lambda: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (tmp_path / "Qwen").mkdir()
-    for name in ("Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-7B-Instruct"):
+    (tmp_path / SMOL).parent.mkdir()
+    for name in (SMOL, "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-7B-Instruct"):
         (tmp_path / name).symlink_to(roomy)
     for name in ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-32B", "checkpoint"):
         (tmp_path / name).symlink_to(tiny)
@@ -92,19 +96,29 @@ def obey(line):
             assert not words or "--help" in words, line
 
 
-@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if BLOCK.search(text)])
+def check_keys(line):
+    if command := re.search(r"(?:pipeline\.|arriero )(?:run|plan) (.*)", line):
+        overrides.parse([word for word in shlex.split(command[1], comments=True) if "=" in word])
+
+
+@pytest.mark.parametrize("page", [name for name, text in PAGES.items() if COMMANDS.search(text)])
 def test_a_pages_commands_run_in_order(desk, page):
-    for language, code in BLOCK.findall(PAGES[page]):
-        if language == "python":
+    for name, language, code in BLOCK.findall(PAGES[page]):
+        lines = code.replace("\\\n", "").splitlines()
+        if name:
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(code)
+        elif language == "python":
             exec(code, {})
-        else:
-            for line in code.replace("\\\n", "").splitlines():
+        elif language == "bash":
+            for line in lines:
                 obey(line)
+        elif language == "sh":
+            for line in lines:
+                check_keys(line)
 
 
-def test_the_examples_of_help_run(desk, tiny):
-    Path(SMOL).parent.mkdir()
-    Path(SMOL).symlink_to(tiny)
+def test_the_examples_of_help_run(desk):
     for line in (cli.EXAMPLES + RUN_EXAMPLES % {"prog": "arriero run"}).splitlines():
         if line.startswith("  arriero"):
             obey(line)
@@ -125,7 +139,7 @@ def test_help_and_a_misspelt_key_fit_a_screen_and_import_nothing_slow(arguments)
 
 
 def test_what_is_named_in_passing_exists():
-    text = BLOCK.sub("", "\n".join(PAGES.values()))
+    text = COMMANDS.sub("", "\n".join(PAGES.values()))
     for target in re.findall(r"`make ([\w-]+)", text):
         assert target in TARGETS
     for module in re.findall(r"`python -m ([\w.]+)[ `]", text):
