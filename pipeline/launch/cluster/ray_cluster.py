@@ -118,7 +118,7 @@ def _inspect(
     config: Config, placement: Placement, names: list[str], actors: list[Any]
 ) -> list[Device]:
     """Checks every node before any loads a weight, and names each one that fails."""
-    named = (config.model, config.tokenizer, config.adapter)
+    named = (config.model, config.tokenizer, config.adapter, config.engine.draft_model)
     paths = [Path(name).expanduser() for name in named if name]
     folders = [str(path.absolute()) for path in paths if path.is_dir()]
     kind = placement.kind
