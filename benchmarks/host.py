@@ -42,8 +42,9 @@ class NullCuda(Cuda):
         return lambda: None, work()
 
 
-def null_choice(_: Any, hidden: Tensor, *__: Any) -> tuple[Tensor, Tensor]:
-    return torch.zeros(len(hidden), 1, dtype=torch.int64), torch.zeros(len(hidden), 1)
+def null_choice(_: Any, hidden: Tensor, __: Any, part: slice, *___: Any) -> tuple[Tensor, Tensor]:
+    rows = len(hidden[part])
+    return torch.zeros(rows, 1, dtype=torch.int64), torch.zeros(rows, 1)
 
 
 def milliseconds(folder: str, case: Case) -> list[float]:

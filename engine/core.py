@@ -12,6 +12,8 @@ from engine.scheduling.decodes import Recipients
 from engine.scheduling.results import NO_TOKENS, take_results
 from engine.scheduling.scheduler import Scheduler, Stats
 from engine.scheduling.sequence import Sequence, Target, make_sequences
+from engine.speculation.choice import choose_speculation
+from engine.speculation.speculator import Accept, Speculation, Speculator
 from engine.step import Executor, Sampled
 
 
@@ -19,14 +21,17 @@ class InFlight(NamedTuple):
     recipients: Recipients
     scored: list[tuple[Sequence, Target]]
     wait: Callable[[], Sampled]
+    accept: Accept | None  # if the engine speculates
+    has_drafts: bool
 
 
 class Engine:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, speculation: Speculation | None = None) -> None:
         self.executor = executor
         self.limits = executor.limits
         self.numerics = executor.numerics
         self.scheduler = Scheduler(self.limits)
+        self._speculator = Speculator(self.scheduler, speculation) if speculation else None
         self._unfinished: dict[tuple[Hashable, int], Sequence] = {}
         self._in_flight: deque[InFlight] = deque()
         self._salts = itertools.count(1)
@@ -36,7 +41,8 @@ class Engine:
         """`on_phase` hears "compiling" and "loading" as each begins."""
         from engine.execution.runner import Runner  # the first import of torch
 
-        return cls(Runner(config, on_phase=on_phase))
+        runner = Runner(config, on_phase=on_phase)
+        return cls(runner, choose_speculation(config, runner))
 
     @staticmethod
     def follow(config: EngineConfig, loaded: Callable[[Executor], object] = id) -> None:
@@ -100,10 +106,9 @@ class Engine:
 
     def step_tokens(self, more: Iterable[Request] = ()) -> StepTokens:
         """As `step`, without an object for each token."""
-        most = self.limits.steps_in_flight
-        if len(self._in_flight) < most:  # a refusal can leave the most in flight
+        if self._can_start():  # a refusal can leave the most in flight
             started = self._start(iter(more))
-            if started and len(self._in_flight) < most:
+            if started and self._can_start():
                 return NO_TOKENS
         if self._in_flight:
             return self._collect()
@@ -118,9 +123,18 @@ class Engine:
         while self._unfinished:
             yield from self.step()
 
+    def _can_start(self) -> bool:
+        """Whether another step may join those in flight."""
+        # A sequence with a draft cannot go on until it is verified, and a step without it would
+        # read the weights for too few. With stages, a sequence always sits out like that.
+        if self._in_flight and self._in_flight[-1].has_drafts and self.limits.stages == 1:
+            return False
+        return len(self._in_flight) < self.limits.steps_in_flight
+
     def _start(self, more: Iterator[Request]) -> bool:
         """Submits a step, if there is work for one."""
         builder = self.scheduler.schedule_running()
+        accept = self._speculator.add_drafts(builder) if self._speculator else None
         try:
             while self.scheduler.schedule_waiting(builder):
                 request = next(more, None)
@@ -131,12 +145,17 @@ class Engine:
             self.scheduler.end_step(builder)
             if not builder.step.empty:
                 wait = self.executor.submit(builder.step)
-                self._in_flight.append(InFlight(builder.recipients(), builder.scored, wait))
+                has_drafts = bool(builder.step.draft_chunks)
+                self._in_flight.append(
+                    InFlight(builder.recipients(), builder.scored, wait, accept, has_drafts)
+                )
         return not builder.step.empty
 
     def _collect(self) -> StepTokens:
-        recipients, scored, wait = self._in_flight.popleft()
+        recipients, scored, wait, accept, _ = self._in_flight.popleft()
         sampled = wait()
+        if accept:
+            recipients, sampled = accept(recipients, sampled)
         results = take_results(recipients, scored, sampled)
         if sampled.vectors is not None:
             owners = ((sequence.request.id, target.sample) for sequence, target in scored)

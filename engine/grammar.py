@@ -34,14 +34,22 @@ class GrammarMatcher:
         self._consumed = 0
 
     def allowed(self, completion: Sequence[int]) -> bytes | None:
-        self._matcher.consume_tokens(list(completion[self._consumed :]))
-        self._consumed = len(completion)
+        self._consume(completion)
         mask = self._matcher.compute_bitmask()
         return None if self._matcher.is_error() else mask
+
+    def forced(self, completion: Sequence[int]) -> list[int]:
+        """The usual spelling of the text that has to come next, if there is any."""
+        self._consume(completion)
+        return self._matcher.compute_ff_tokens()
 
     def error(self, completion: Sequence[int]) -> str:
         self.allowed(completion)
         return self._matcher.get_error().partition("\n")[0]
+
+    def _consume(self, completion: Sequence[int]) -> None:
+        self._matcher.consume_tokens(list(completion[self._consumed :]))
+        self._consumed = len(completion)
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,8 @@ class Step:
     starts: "array[int]" = field(default_factory=integers)
     counts: "array[int]" = field(default_factory=integers)
     sampled_chunks: "array[int]" = field(default_factory=integers)  # a token is drawn after each
+    # Decodes whose token is a guess at the one drawn after the chunk before, which has their slot.
+    draft_chunks: "array[int]" = field(default_factory=integers)
     forks: list[Fork] = field(default_factory=list)
     keep: int | None = None  # the index of a token whose hidden state later forks will need
     scores: list[Score] = field(default_factory=list)

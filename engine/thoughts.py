@@ -26,6 +26,8 @@ class Thought(NamedTuple):
 class AnswerMatcher(Protocol):
     def allowed(self, completion: Sequence[int]) -> bytes | None: ...
 
+    def forced(self, completion: Sequence[int]) -> list[int]: ...
+
     def error(self, completion: Sequence[int]) -> str: ...
 
 
@@ -48,23 +50,33 @@ class ThoughtMatcher:
         self._tokens = tokens
         self._answer = answer
         self._seen = 0  # tokens before the answer
+        self._forced: Sequence[int] = ()  # what is left of a marker that it is forcing
         self._steps: Steps | None = self._up_to_the_answer()
         self._mask = next(self._steps)
 
     def allowed(self, completion: Sequence[int]) -> bytes | None:
+        self._consume(completion)
+        if self._steps:
+            return self._mask
+        return self._answer.allowed(completion[self._seen :]) if self._answer else ANY_TOKEN
+
+    def forced(self, completion: Sequence[int]) -> list[int]:
+        self._consume(completion)
+        if self._steps:
+            return list(self._forced)
+        return self._answer.forced(completion[self._seen :]) if self._answer else []
+
+    def error(self, completion: Sequence[int]) -> str:
+        self.allowed(completion)
+        return self._answer.error(completion[self._seen :]) if self._answer else ""
+
+    def _consume(self, completion: Sequence[int]) -> None:
         while self._steps and self._seen < len(completion):
             self._seen += 1
             try:
                 self._mask = self._steps.send(completion[self._seen - 1])
             except StopIteration:
                 self._steps = None
-        if self._steps:
-            return self._mask
-        return self._answer.allowed(completion[self._seen :]) if self._answer else ANY_TOKEN
-
-    def error(self, completion: Sequence[int]) -> str:
-        self.allowed(completion)
-        return self._answer.error(completion[self._seen :]) if self._answer else ""
 
     def _up_to_the_answer(self) -> Steps:
         if self._thought.is_open:
@@ -117,5 +129,7 @@ class ThoughtMatcher:
             yield from self._force(thought.bridge_tokens)
 
     def _force(self, tokens: Sequence[int]) -> Steps:
-        for token in tokens:
-            yield self._tokens.mask(1 << token)
+        self._forced = tokens
+        while self._forced:
+            yield self._tokens.mask(1 << self._forced[0])
+            self._forced = self._forced[1:]

@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -68,7 +69,6 @@ class Graphs:
         input_sizes: Callable[[int], inputs.Sizes],
         device: torch.device,
     ) -> None:
-        self._slots = limits.max_num_seqs
         self._capture_sizes = capture_sizes(min(LARGEST_GRAPH, limits.max_num_batched_tokens))
         room = inputs.packed_size(input_sizes(self._capture_sizes[-1]))
         self._buffer = torch.zeros(room, dtype=torch.int32, device=device)
@@ -82,18 +82,22 @@ class Graphs:
             self._graphs[tokens] = Graph(sizes, replay, hidden)
 
     def fits(self, arrays: inputs.Arrays) -> bool:
-        """Scoring can want more logits than there are sequences."""
-        most_tokens = self._capture_sizes[-1]
-        return len(arrays.input_ids) <= most_tokens and len(arrays.logits_indices) <= self._slots
+        """Scores and drafts can make more logits, and drafts more chunks, than there are slots."""
+        if len(arrays.input_ids) > self._capture_sizes[-1]:
+            return False
+        sizes = self._graph_for(arrays).sizes
+        return all(map(operator.le, map(len, arrays.flat()), sizes.flat()))
 
     def run(self, arrays: inputs.Arrays) -> Tensor:
         """The hidden states, with padding after them. The next replay overwrites them."""
-        tokens = len(arrays.input_ids)
-        padded = self._capture_sizes[bisect.bisect_left(self._capture_sizes, tokens)]
-        graph = self._graphs[padded]
+        graph = self._graph_for(arrays)
         self._fill(arrays, graph.sizes)
         graph.replay()
         return graph.hidden
+
+    def _graph_for(self, arrays: inputs.Arrays) -> Graph:
+        index = bisect.bisect_left(self._capture_sizes, len(arrays.input_ids))
+        return self._graphs[self._capture_sizes[index]]
 
     def _fill(self, arrays: inputs.Arrays, sizes: inputs.Sizes) -> None:
         packed = staged(inputs.pack(arrays, sizes), np.int32, self._buffer.device)

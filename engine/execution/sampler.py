@@ -1,12 +1,14 @@
 """From hidden states to tokens and their log-probabilities, all on the device."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from engine.draws import uniforms
+from engine.execution.draft_rounds import DraftRounds
 from engine.execution.steering import Steering
 from engine.execution.transfer import download, upload
 from engine.kernels.interface import Kernels
@@ -22,6 +24,14 @@ SLOT = np.dtype(
         ("top", np.int64),  # how many of the best tokens to report
     ]
 )
+
+
+class Draws(NamedTuple):
+    """A row for each token that a step samples."""
+
+    slots: np.ndarray
+    positions: np.ndarray  # in the completion
+    settings: np.ndarray  # as `Kernels.sample` takes them
 
 
 class Sampler:
@@ -48,28 +58,27 @@ class Sampler:
             self._table[slot] = (filters, stream, len(request.prompt), p.logprobs or 0)
 
     def sample(
-        self, hidden: Tensor, slots: np.ndarray, lengths: np.ndarray
+        self, hidden: Tensor, slots: np.ndarray, lengths: np.ndarray, drafts: DraftRounds
     ) -> Callable[[], Sampled]:
         """Samples the token after each slot's first `lengths`, and returns what waits for them.
 
         A length of 0 stands for that of the slot's prompt.
         """
         rows = self._table.take(slots)
-        positions = np.maximum(lengths - rows["prompt_length"], 0)  # in the completion
+        positions = np.maximum(lengths - rows["prompt_length"], 0)
         settings = np.column_stack((rows["filters"], uniforms(rows["stream"], positions)))
+        draws = Draws(slots, positions, settings)
         top = int(rows["top"].max())
         slices = []
         # In slices, so that the logits of a whole step never exist at once.
         for first in range(0, len(slots), self._slice_rows):
             part = slice(first, first + self._slice_rows)
-            slices.append(
-                self._choose(hidden[part], slots[part], positions[part], settings[part], top)
-            )
+            slices.append(self._choose(hidden, draws, part, top, drafts))
         ids, logprobs = _joined(slices)
         tokens = ids[:, 0]
         # The next step takes its input ids from here, so it need not wait for the host to see them.
+        # A slot with a draft is left with any of its tokens, and the host gives the right one.
         self._last_tokens[upload(slots, np.int64, ids.device)] = tokens.int()
-        self._steering.count(slots, tokens)
         return _results(ids, logprobs, rows["top"])
 
     def score(self, hidden: Tensor, scores: np.ndarray) -> Callable[[], Sampled]:
@@ -97,30 +106,29 @@ class Sampler:
             self._logits(part)
 
     def _choose(
-        self,
-        hidden: Tensor,
-        slots: np.ndarray,
-        positions: np.ndarray,
-        settings: np.ndarray,
-        top: int,
+        self, hidden: Tensor, draws: Draws, part: slice, top: int, drafts: DraftRounds
     ) -> tuple[Tensor, Tensor]:
         """Each row's token and then its `top` best, with log-probabilities from the raw logits."""
-        logits = self._logits(hidden)
+        logits = self._logits(hidden[part])
         device = logits.device
         # Rows with penalties, `min_tokens` or a guide; usually there are none. Only those are
         # widened and drawn again, so that no row depends on its neighbours.
-        edited = self._steering.rows_to_edit(slots, positions)
-        edited_settings = settings[edited]
+        edited = self._steering.rows_to_edit(draws.slots[part], draws.positions[part])
+        settings = draws.settings[part].copy()
         settings[edited, 0] = 0  # temperature: their first pass is only for the normaliser
         tokens, normalisers = self._kernels.sample(logits, upload(settings, np.float64, device))
-        if len(edited):
-            at = upload(edited, np.int64, device)
-            steered = self._steering.edit(logits[at], slots[edited], positions[edited])
-            drawn = self._kernels.draw(steered, upload(edited_settings, np.float64, device))
-            tokens[at] = drawn
+        for rows in drafts.rounds(part.start + edited):
+            at = upload(rows - part.start, np.int64, device)
+            slots = draws.slots[rows]
+            steered = self._steering.edit(logits[at], slots, draws.positions[rows], drafts.accepted)
+            drawn = self._kernels.draw(steered, upload(draws.settings[rows], np.float64, device))
             # A row with no token left fails, like one whose logits are broken.
             none_left = steered.gather(1, drawn[:, None].long())[:, 0].isneginf()
-            normalisers[at] = normalisers[at].masked_fill(none_left, torch.nan)
+            own_normalisers = normalisers[at].masked_fill(none_left, torch.nan)
+            tokens[at] = drawn
+            normalisers[at] = own_normalisers
+            self._steering.count(slots, drawn.long())
+            drafts.check(rows, drawn, own_normalisers)
         ids = tokens[:, None].long()
         if top:
             ids = torch.cat((ids, _best(logits, top)), dim=1)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.execution.draft_rounds import DraftRounds
 from engine.execution.inputs import SamplerRows
 from engine.execution.ranks import Ranks
 from engine.execution.sampler import Sampler
@@ -32,7 +33,8 @@ class SamplingStage:
         if len(rows.slots):
             states = hidden_at(rows.token_indices)
             if is_sampling_rank:
-                waits.append(self._sampler.sample(states, rows.slots, rows.lengths))
+                drafts = DraftRounds(step, rows.slots)
+                waits.append(self._sampler.sample(states, rows.slots, rows.lengths, drafts))
             else:
                 self._sampler.assist(states)
             self._ranks.share(self._last_tokens)

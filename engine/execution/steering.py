@@ -1,5 +1,6 @@
 """Edits to a row's logits before its draw: penalties, biases, `min_tokens` and a guide's mask."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
@@ -11,7 +12,7 @@ from engine.execution.transfer import upload
 from engine.kernels.interface import Kernels
 from engine.request import GrammarMatcher
 from engine.sizes import cdiv
-from engine.step import NewRequest
+from engine.step import NewRequest, integers
 
 SLOT = np.dtype(
     [
@@ -25,6 +26,8 @@ SLOT = np.dtype(
 )
 # Looking up a byte's eight tokens is five times as fast on a CPU as testing each bit.
 BYTE_BANS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf)
+
+Accepted = Mapping[int, list[int]]  # by slot: draft tokens of this step, which the host lacks yet
 
 
 class Steering:
@@ -60,7 +63,9 @@ class Steering:
         always = rows["penalised"] | rows["biased"] | rows["guided"]
         return np.flatnonzero(always | (positions < rows["stops_from"]))
 
-    def edit(self, logits: Tensor, slots: np.ndarray, positions: np.ndarray) -> Tensor:
+    def edit(
+        self, logits: Tensor, slots: np.ndarray, positions: np.ndarray, accepted: Accepted
+    ) -> Tensor:
         """The logits in float32. It may overwrite them."""
         rows = self._table.take(slots)
         if rows["penalised"].any():  # the others' penalties change nothing, whatever their counts
@@ -76,7 +81,7 @@ class Steering:
             logits.view(-1).index_fill_(0, self._upload(places), -torch.inf)
         if rows["guided"].any():
             # The forward pass is only queued, so a GPU runs it while the host works out these.
-            logits += _bans(self._masks(slots), logits)
+            logits += _bans(self._masks(slots, accepted), logits)
         return logits
 
     def count(self, slots: np.ndarray, tokens: Tensor) -> None:
@@ -98,13 +103,13 @@ class Steering:
     def _stop_tokens(self, slot: int) -> tuple[int, ...]:
         return self._requests[slot].request.params.stop_token_ids
 
-    def _masks(self, slots: np.ndarray) -> list[bytes | None]:
+    def _masks(self, slots: np.ndarray, accepted: Accepted) -> list[bytes | None]:
         def mask(slot: int) -> bytes | None:
             _, request, _, tokens = self._requests[slot]
             if request.guide is None:
                 return b""
             guide = self._guides.get(slot) or self._guides.setdefault(slot, request.guide())
-            return guide.allowed(tokens[len(request.prompt) :])
+            return guide.allowed(tokens[len(request.prompt) :] + integers(accepted.get(slot, ())))
 
         def masks(share: np.ndarray) -> list[bytes | None]:
             return [mask(slot) for slot in share.tolist()]

@@ -27,14 +27,22 @@ class StepBuilder:
 
     def add_decodes(self, slots: np.ndarray) -> None:
         """One token of each. They come first."""
-        step = self.step
         tokens, positions = self._decodes.advance(slots)
-        step.tokens = _from_numpy(tokens)
-        step.slots = _from_numpy(slots)
-        step.starts = _from_numpy(positions)
-        step.counts = integers([1]) * len(slots)
-        step.sampled_chunks = _from_numpy(np.arange(len(slots)))
+        self._set_decodes(tokens, slots, positions)
         self.budget -= len(slots)
+
+    def add_drafts(self, drafts: list[list[int]]) -> None:
+        """Puts a draft behind each decode, as more decodes. The step has nothing else yet."""
+        step = self.step
+        counts = np.array([1 + len(draft) for draft in drafts])
+        depths = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        draft_chunks = np.flatnonzero(depths)
+        tokens = np.repeat(step.tokens, counts)
+        tokens[draft_chunks] = [token for draft in drafts for token in draft]
+        positions = np.repeat(step.starts, counts) + depths
+        self._set_decodes(tokens, np.repeat(step.slots, counts), positions)
+        step.draft_chunks = _from_numpy(draft_chunks)
+        self.budget -= len(draft_chunks)
 
     def add_chunk(self, sequence: Sequence, end: int) -> int:
         """Its uncomputed tokens up to `end`.
@@ -71,6 +79,14 @@ class StepBuilder:
         if step.forks:
             slots = np.append(slots, [fork.slot for fork in step.forks])
         return self._decodes.recipients(slots)
+
+    def _set_decodes(self, tokens: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> None:
+        step = self.step
+        step.tokens = _from_numpy(tokens)
+        step.slots = _from_numpy(slots)
+        step.starts = _from_numpy(positions)
+        step.counts = integers([1]) * len(slots)
+        step.sampled_chunks = _from_numpy(np.arange(len(slots)))
 
     def _reserve_next_token(self, sequence: Sequence) -> None:
         """For when its last token is scheduled. Unless it is scored, it decodes from now on.

@@ -10,6 +10,7 @@ from engine.config import Limits
 from engine.scheduling.blocks import SlabPool, hash_blocks
 from engine.scheduling.kinds import make_kind
 from engine.scheduling.sequence import Sequence, Table
+from engine.sizes import cdiv
 from engine.step import BlockCopy, NewBlocks, Step
 
 
@@ -116,6 +117,13 @@ class CacheManager:
                 step.new_blocks.append(NewBlocks(group, sequence.slot, table.end, blocks))
                 table.blocks += blocks
         return True
+
+    def shrink(self, sequence: Sequence, length: int) -> None:
+        """Takes back the blocks beyond this length, which it had for rejected draft tokens."""
+        for kind, table in zip(self.kinds, sequence.tables, strict=True):
+            needed = cdiv(length, self._block_size) - table.first
+            kind.pool.release(table.blocks[needed:])
+            del table.blocks[needed:]
 
     def grow(self, decodes: list[Sequence], step: Step) -> bool:
         """Gives each a block for its next token, in every group that grows, if there are enough."""

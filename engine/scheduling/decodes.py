@@ -4,6 +4,7 @@ They are most of a step, so what a step needs of them is kept in arrays, by slot
 `length` and `computed` stand still meanwhile, until `remove`.
 """
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,9 @@ class Decodes:
         self._lengths = np.zeros(slots, np.int32)
         self._max_lengths = np.zeros(slots, np.int32)  # 0 in a slot that does not decode
         self._waits_for_host = np.zeros(slots, np.bool_)  # to have its last token
+        # The token may still be in flight, so it goes by reference, as ~slot: `Sampler.sample`
+        # leaves it in `last_tokens[slot]` on the device, and `InputBatch.batches` reads it there.
+        self._last_tokens = np.zeros(slots, np.int32)
 
     def add(self, sequence: Sequence) -> None:
         slot = sequence.slot
@@ -42,6 +46,7 @@ class Decodes:
         self._admissions[slot] = sequence.admission
         self._lengths[slot] = sequence.length
         self._max_lengths[slot] = sequence.max_length
+        self._last_tokens[slot] = ~slot
         # With pp > 1 the last stage samples, so a token reaches the first through the host.
         self._waits_for_host[slot] = sequence.needs_history or self._pipelined
 
@@ -74,10 +79,17 @@ class Decodes:
         if self._pipelined:
             tokens = np.array([sequence.tokens[-1] for sequence in self._sequences[slots]])
         else:
-            # The token may still be in flight, so it goes by reference: `Sampler.sample` leaves it
-            # in `last_tokens[slot]` on the device, and `InputBatch.batches` reads it there.
-            tokens = ~slots
+            tokens = self._last_tokens[slots]
+            self._last_tokens[slots] = ~slots
         return tokens, lengths - 1
+
+    def skip_to(self, sequence: Sequence, length: int, last_token: int) -> None:
+        """After a draft, only the host knows how far it has got, and with which token."""
+        self._lengths[sequence.slot] = length
+        self._last_tokens[sequence.slot] = last_token
+
+    def sequences(self, slots: "array[int]") -> list[Sequence]:
+        return self._sequences.take(slots).tolist()
 
     def recipients(self, slots: np.ndarray) -> Recipients:
         is_last = self._lengths[slots] == self._max_lengths[slots]

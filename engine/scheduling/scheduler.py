@@ -5,7 +5,7 @@ Their order is kept, because the kernels read a shared prefix once for neighbour
 
 import itertools
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,12 +46,14 @@ class Scheduler:
         self.caches = CacheManager(limits)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # an ordered set, oldest first
+        self.decodes = Decodes(limits)
         self.stats = Stats()
+        # Hears of each sequence that ends or is preempted, while it still has its slot.
+        self.on_free: Callable[[Sequence], None] = lambda _: None
         # Forks arise only with n > 1 or with choices.
         self._forks = Forks(self.caches)
         # Pins arise only with a window or a recurrent state. Full attention has just the cache.
         self._pins = PinnedPrefixes(self.caches, limits.block_size, limits.prefix_cache)
-        self._decodes = Decodes(limits)
         self._prefills: list[Sequence] = []  # running, and not caught up when the step began
         self._admissions = itertools.count()
         self._free_slots = list(range(limits.max_num_seqs))
@@ -60,10 +62,10 @@ class Scheduler:
         self._pins.expect(requests)
 
     def schedule_running(self) -> StepBuilder:
-        builder = StepBuilder(self.limits.max_num_batched_tokens, self._decodes)
+        builder = StepBuilder(self.limits.max_num_batched_tokens, self.decodes)
         # With pp > 1, a step takes only its share, which leaves work for the other stages.
         share = cdiv(len(self.running), self.limits.stages)
-        decodes = self._decodes.ready()[: min(share, builder.budget)]
+        decodes = self.decodes.ready()[: min(share, builder.budget)]
         decodes = self._make_room_for_decodes(decodes, builder)
         builder.add_decodes(decodes)
         for sequence in self._prefills[: share - len(decodes)]:
@@ -111,7 +113,7 @@ class Scheduler:
 
     def _make_room_for_decodes(self, slots: np.ndarray, builder: StepBuilder) -> np.ndarray:
         """Gives a block to each that needs one, and returns the slots that are not preempted."""
-        while not self.caches.grow(self._decodes.starting_a_block(slots), builder.step):
+        while not self.caches.grow(self.decodes.starting_a_block(slots), builder.step):
             self._preempt(builder)
             slots = np.setdiff1d(slots, self._free_slots, assume_unique=True)
         return slots
@@ -252,10 +254,11 @@ class Scheduler:
         return self._forks.release() or self._pins.release()
 
     def _free(self, sequence: Sequence) -> None:
+        self.on_free(sequence)
         # A step in flight may still write these blocks, but it ends before any later step starts.
         del self.running[sequence]
         if sequence.decoding:
-            self._decodes.remove(sequence)
+            self.decodes.remove(sequence)
         elif sequence in self._prefills:
             self._prefills.remove(sequence)
         self._free_slots.append(sequence.slot)

@@ -38,6 +38,7 @@ class Siblings:
 
     def __init__(self) -> None:
         self.unstarted: set[Sequence] = set()
+        self.tokens: list[array[int]] = []  # of each, for the others to draft from
         self.leader: Sequence | None = None  # one that is running, and is no fork
 
     @property
@@ -74,6 +75,7 @@ class Sequence:
         self.targets: deque[Target] | None = None  # those not yet scheduled, if it is scored
 
         self.tokens = tokens  # those that have reached the host, the prompt's too
+        siblings.tokens.append(tokens)
         self.prompt_length = len(request.prompt)
         self.length = len(self.tokens)  # counts tokens in flight too; frozen while decoding
         longest = self.prompt_length + (params.max_tokens or limits.max_model_len)

@@ -11,7 +11,9 @@ from engine import CacheTooSmall, Engine, Request, SamplingParams, draws
 from engine.caches import CacheGroup, KvCache, slabs_for
 from engine.request import Image
 from engine.scheduling.blocks import BlockPool, SlabPool, make_pool
+from engine.speculation.ngrams import NgramDrafter
 from tests.support.doubles import FULL, STATE, PagedExecutor, limits, next_token
+from tests.support.drafters import DRAFTERS, Oracle, verifying_all
 
 SEEDS = 70
 
@@ -46,7 +48,21 @@ MODELS = {
     "all kinds": [window(3), STATE, FULL],
     "no cache": [],
 }
-EACH_MODEL = pytest.mark.parametrize("specs", MODELS.values(), ids=MODELS)
+# Each model without drafts, and those that can take a token back with every drafter too.
+EACH_MODEL_AND_DRAFTER = pytest.mark.parametrize(
+    ("specs", "drafter"),
+    [pytest.param(specs, None, id=name) for name, specs in MODELS.items()]
+    + [
+        pytest.param(MODELS[name], drafter, id=f"{name}, {drafter} drafts")
+        for name, drafter in [
+            ("full", "good"),
+            ("full", "ngram"),
+            ("windows", "random"),
+            ("full and window", "bad"),
+            ("full and window", "random"),
+        ]
+    ],
+)
 IMAGE = Image(b"same", 3, (1, 1), None, bidirectional=True)
 
 
@@ -92,19 +108,32 @@ def random_job(chance, specs):
     return bounds, requests
 
 
+def paged_engine(bounds, drafter):
+    if drafter is None:
+        return Engine(PagedExecutor(bounds))
+    if drafter == "ngram":
+        return verifying_all(PagedExecutor(bounds), NgramDrafter())
+
+    def answer(sequence):
+        return alone(sequence.request, sequence.sample, bounds)
+
+    oracle = Oracle(answer, DRAFTERS[drafter], bounds.vocab_size)
+    return verifying_all(PagedExecutor(bounds), oracle)
+
+
 def assert_nothing_is_held(engine):
     """But for the prefixes of the last sequence, which stay pinned for any that follow."""
     engine.scheduler._pins.release()
     assert engine.scheduler.caches.slabs.free == engine.limits.num_slabs
 
 
-@EACH_MODEL
-def test_any_schedule_gives_each_sample_what_it_gets_alone(specs):
+@EACH_MODEL_AND_DRAFTER
+def test_any_schedule_gives_each_sample_what_it_gets_alone(specs, drafter):
     seen = Counter()
     for seed in range(SEEDS):
         chance = random.Random(seed)
         bounds, requests = random_job(chance, specs)
-        engine, queue, outputs, aborted = Engine(PagedExecutor(bounds)), requests[::-1], [], {}
+        engine, queue, outputs, aborted = paged_engine(bounds, drafter), requests[::-1], [], {}
         engine.expect(requests if seed % 3 else [])
         while queue or engine.unfinished:
             while queue and chance.random() < 0.5:
@@ -125,6 +154,10 @@ def test_any_schedule_gives_each_sample_what_it_gets_alone(specs):
         seen["hits"] += not aborted and engine.stats.computed_prompt_tokens < prompt_tokens
         seen["preemptions"] += engine.stats.preemptions > 0
         seen["aborts"] += bool(aborted)
+        seen["accepted"] += engine.stats.accepted_tokens
+        seen["rejected"] += engine.stats.drafted_tokens - engine.stats.accepted_tokens
+    assert (seen["accepted"] > 100) == (drafter not in (None, "bad"))
+    assert (seen["rejected"] > 100) == (drafter not in (None, "good"))
     assert seen["aborts"] > 5
     assert seen["hits"] > 5 or not specs
     assert seen["preemptions"] > 5 or specs in ([], [STATE])  # those never grow
@@ -287,8 +320,8 @@ def test_draws_are_frozen():
     assert draws.stream((0, 5), 2) == 0x8078E39C58D5F2F2
 
 
-@EACH_MODEL
-def test_any_schedule_scores_each_token_once_after_its_own_history(specs):
+@EACH_MODEL_AND_DRAFTER
+def test_any_schedule_scores_each_token_once_after_its_own_history(specs, drafter):
     """The executor's answer to a score is a hash of the token and all that precedes it."""
     for chance in map(random.Random, range(SEEDS)):
         (bounds, requests), expected = random_job(chance, specs), {}
@@ -306,7 +339,7 @@ def test_any_schedule_scores_each_token_once_after_its_own_history(specs):
                 }
             else:
                 expected |= {(index, n): alone(request, n, bounds) for n in request.samples}
-        engine = Engine(PagedExecutor(bounds))
+        engine = paged_engine(bounds, drafter)
         assert completions(engine.generate(requests)) == expected
         assert_nothing_is_held(engine)
 
@@ -333,11 +366,11 @@ def converse(engine, requests, turns):
     return list(asked.values())
 
 
-@EACH_MODEL
-def test_turns_that_go_on_from_cached_answers_get_what_they_get_alone(specs):
+@EACH_MODEL_AND_DRAFTER
+def test_turns_that_go_on_from_cached_answers_get_what_they_get_alone(specs, drafter):
     for seed in range(SEEDS // 5):
         bounds, requests = random_job(random.Random(seed), specs)
-        engine = Engine(PagedExecutor(bounds))
+        engine = paged_engine(bounds, drafter)
         converse(engine, [replace(request, followed=True) for request in requests], turns=3)
         assert_nothing_is_held(engine)
 

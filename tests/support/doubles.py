@@ -101,7 +101,8 @@ class PagedExecutor:
     def submit(self, step):
         limits = self.limits
         assert len(step.tokens) == sum(step.counts) <= limits.max_num_batched_tokens
-        assert len(step.counts) == len(set(step.slots)) <= limits.max_num_seqs
+        chunks = len(step.counts) - len(step.draft_chunks)
+        assert chunks == len(set(step.slots)) <= limits.max_num_seqs
         assert limits.stages == 1 or min(step.tokens, default=0) >= 0
         for group, slot, first, blocks in step.new_blocks:
             self.tables[group, slot].update(enumerate(blocks, first))
@@ -120,7 +121,8 @@ class PagedExecutor:
         for place, (draw, position) in zip(places, draws, strict=True):
             history = hidden(place)
             assert len(history) == len(draw.request.prompt) + position
-            assert not draw.request.guide or tuple(draw.tokens) == history
+            if draw.request.guide and place not in step.draft_chunks:
+                assert tuple(draw.tokens) == history
             sampled.append(next_token(history, draw.stream, limits.vocab_size))
             self.last_tokens[draw.slot] = sampled[-1]
         sampled += [next_token(hidden(place), token, 1009) for place, token, _ in step.scores]

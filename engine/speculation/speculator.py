@@ -1,0 +1,133 @@
+"""Decides which draft tokens each step verifies: those that give the most tokens a second."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.scheduling.builder import StepBuilder
+from engine.scheduling.decodes import Recipients
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Sequence
+from engine.sizes import cdiv
+from engine.speculation.acceptance import Acceptance
+from engine.speculation.costs import Costs
+from engine.speculation.drafter import Drafter
+from engine.speculation.verification import Verification
+from engine.step import Sampled, Step
+
+# Times are noisy, so neither a long shot nor a slight gain is believed.
+LEAST_CHANCE = 0.1
+LEAST_SPEEDUP = 1.05
+
+# Takes a step's results, and returns those that count.
+Accept = Callable[[Recipients, Sampled], tuple[Recipients, Sampled]]
+
+
+class Speculation(NamedTuple):
+    """How an engine is to speculate."""
+
+    drafter: Drafter
+    costs: Costs
+
+
+class Candidate(NamedTuple):
+    """A draft, as far as it can be verified."""
+
+    tokens: list[int]
+    chances: list[float]  # that each is accepted. They never rise
+
+
+class Speculator:
+    def __init__(self, scheduler: Scheduler, speculation: Speculation) -> None:
+        self._scheduler = scheduler
+        self._drafter = speculation.drafter
+        self._costs = speculation.costs
+        self._acceptance = Acceptance()
+        scheduler.on_free = self._forget
+
+    def add_drafts(self, builder: StepBuilder) -> Accept:
+        """For a step that has its running sequences, and has yet to admit any."""
+        step = builder.step
+        decodes = len(step.slots)
+        room = cdiv(builder.budget, 2)  # the rest is for waiting sequences
+        verification = None
+        # A step with an unfinished prompt has no compute to spare.
+        if decodes and room and not builder.chunked:
+            depth = self._costs.depth(decodes)
+            drafts = self._choose(self._candidates(step, depth), room) if depth else []
+            if drafts:
+                verification = Verification(self._scheduler, builder, drafts)
+        return functools.partial(self._accept, builder, verification)
+
+    def _accept(
+        self,
+        builder: StepBuilder,
+        verification: Verification | None,
+        recipients: Recipients,
+        sampled: Sampled,
+    ) -> tuple[Recipients, Sampled]:
+        step = builder.step
+        only_decodes = not builder.chunked and not step.new_requests
+        drafts = len(step.draft_chunks)
+        self._costs.step_ended(len(step.tokens) - drafts if only_decodes else 0, drafts)
+        return verification.accept(recipients, sampled) if verification else (recipients, sampled)
+
+    def _candidates(self, step: Step, depth: int) -> list[Candidate]:
+        """One for each decode. A drafter knows only the tokens on the host, so it has to guess
+        those in flight too."""
+        sequences = self._scheduler.decodes.sequences(step.slots)
+        in_flight = []
+        most = []
+        for sequence, position in zip(sequences, step.starts, strict=True):
+            self._acceptance.judge(sequence)
+            in_flight.append(position + 1 - len(sequence.tokens))
+            # The decode draws one token, and each draft token one more.
+            room = sequence.max_length - (position + 2)
+            most.append(in_flight[-1] + min(depth, room))
+
+        candidates = []
+        drafts = self._drafter.draft(sequences, most)
+        for sequence, draft, first, end in zip(sequences, drafts, in_flight, most, strict=True):
+            self._acceptance.remember(sequence, draft)
+            chances = self._acceptance.chances(draft, LEAST_CHANCE)[first:end]
+            tokens = self._computable(sequence, draft.tokens[first : first + len(chances)])
+            candidates.append(Candidate(tokens, chances[: len(tokens)]))
+        return candidates
+
+    def _computable(self, sequence: Sequence, tokens: list[int]) -> list[int]:
+        """Nothing follows a stop token, and a draft model may have a few more ids than ours."""
+        for count, token in enumerate(tokens):
+            if token in sequence.stop_tokens or token >= self._scheduler.limits.vocab_size:
+                return tokens[:count]
+        return tokens
+
+    def _choose(self, candidates: list[Candidate], room: int) -> list[list[int]]:
+        """A draft for each decode, or none at all. The likeliest tokens go first."""
+        decodes = len(candidates)
+        chances = np.fromiter(itertools.chain(*(each.chances for each in candidates)), float)
+        if not len(chances):
+            self._costs.drafted(0, None)
+            return []
+        order = np.argsort(-chances, kind="stable")[:room]
+        gains = 1 + chances[order].cumsum() / decodes
+        slowdowns = self._costs.slowdowns(decodes, np.arange(1, len(order) + 1))
+        best = np.argmax(gains / slowdowns)
+        if gains[best] < LEAST_SPEEDUP * slowdowns[best]:
+            self._costs.drafted(0, None)
+            return []
+
+        owners = np.arange(decodes).repeat([len(each.tokens) for each in candidates])
+        counts = np.bincount(owners[order[: best + 1]], minlength=decodes).tolist()
+        chosen = list(zip(candidates, counts, strict=True))
+        # A draft that is not accepted whole has exactly one token that is found wrong.
+        accepted = chances[order[: best + 1]].sum()
+        rejected = sum(1 - each.chances[count - 1] for each, count in chosen if count)
+        self._costs.drafted(gains[best] - slowdowns[best], accepted / (accepted + rejected))
+        return [each.tokens[:count] for each, count in chosen]
+
+    def _forget(self, sequence: Sequence) -> None:
+        self._acceptance.judge(sequence)
+        self._drafter.forget(sequence)
