@@ -4,7 +4,9 @@ Scheduling, building and packing the inputs, planning attention, the sampler's s
 collecting are timed. The graph's replay and the launches that choose a token are not.
 """
 
+import dataclasses
 import gc
+import itertools
 import json
 import statistics
 import tempfile
@@ -21,6 +23,7 @@ from engine import Engine, EngineConfig, Tuning
 from engine.bench.workloads import SHAPES, Case, make_requests
 from engine.execution.cuda import Cuda
 from engine.execution.runner import Runner
+from engine.speculation.choice import choose_speculation
 
 SEQUENCES, STEPS = 512, 300
 # Llama-3.1-8B's heads, which decide the attention plan, on as small a model as will do.
@@ -44,20 +47,25 @@ class NullCuda(Cuda):
 
 def null_choice(_: Any, hidden: Tensor, __: Any, part: slice, *___: Any) -> tuple[Tensor, Tensor]:
     rows = len(hidden[part])
-    return torch.zeros(rows, 1, dtype=torch.int64), torch.zeros(rows, 1)
+    # Random, or every draft would be right, and no step would be a plain one.
+    return torch.randint(MODEL["vocab_size"], (rows, 1)), torch.zeros(rows, 1)
 
 
-def milliseconds(folder: str, case: Case) -> list[float]:
+def milliseconds(folder: str, case: Case, speculation: str) -> list[float]:
     tuning = Tuning(kernels="triton", max_num_seqs=SEQUENCES, max_num_batched_tokens=8192)
     config = EngineConfig(
         folder, None, "cpu", "float16", None, tuning, steps_in_flight=2, random_weights=True
     )
-    engine, times = Engine(Runner(config, NullCuda())), list[float]()
+    runner = Runner(config, NullCuda())
+    # As on a GPU. Here the kernels are not reproducible, so `auto` would not even look for drafts.
+    runner.numerics = dataclasses.replace(runner.numerics, reproducible=True)
+    engine = Engine(runner, choose_speculation(speculation, runner))
+    times: list[float] = []
     for request in make_requests(case, MODEL["vocab_size"], seed=0):
         engine.add(request)
     while len(times) < STEPS:
         start = time.perf_counter()
-        if len(engine.step_tokens().tokens) == SEQUENCES:
+        if len(engine.step_tokens().tokens) >= SEQUENCES:
             times.append(1000 * (time.perf_counter() - start))
     return times
 
@@ -73,10 +81,12 @@ def main() -> None:
         mock.patch("engine.execution.sampler.Sampler._choose", null_choice),
     ):
         Path(folder, "config.json").write_text(json.dumps(MODEL))
-        for case in (Case(0, 1000, 1000, SEQUENCES), Case(2048, 64, 1000, SEQUENCES)):
-            times = milliseconds(folder, case)
+        cases = (Case(0, 1000, 1000, SEQUENCES), Case(2048, 64, 1000, SEQUENCES))
+        for case, speculation in itertools.product(cases, ("off", "auto")):
+            times = milliseconds(folder, case, speculation)
             print(
-                f"{SEQUENCES} sequences of {case.shared} shared and {case.input} own tokens: "
+                f"{SEQUENCES} sequences of {case.shared} shared and {case.input} own tokens, "
+                f"speculation={speculation}: "
                 f"median {statistics.median(times):.2f} ms, mean {statistics.mean(times):.2f} ms"
             )
 

@@ -40,9 +40,13 @@ class Engine:
     def load(cls, config: EngineConfig, on_phase: Callable[[str], None] | None = None) -> "Engine":
         """`on_phase` hears "compiling" and "loading" as each begins."""
         from engine.execution.runner import Runner  # the first import of torch
+        from engine.speculation.model_loading import load_draft_model
 
+        draft_model = None
+        if config.tuning.draft_model:
+            draft_model, config = load_draft_model(config, on_phase)
         runner = Runner(config, on_phase=on_phase)
-        return cls(runner, choose_speculation(config, runner))
+        return cls(runner, choose_speculation(config.speculation, runner, draft_model))
 
     @staticmethod
     def follow(config: EngineConfig, loaded: Callable[[Executor], object] = id) -> None:

@@ -1,9 +1,8 @@
-"""What `Tuning.speculation` means for a model."""
-
-import logging
+"""What `Tuning.speculation` means for a model that has been loaded."""
 
 from engine.caches import KvCache
-from engine.config import EngineConfig, Limits
+from engine.config import Limits
+from engine.errors import EngineError
 from engine.speculation.costs import MOST_CREDIT, Costs, MeasuredCosts
 from engine.speculation.drafter import Drafter
 from engine.speculation.forced import ForcedDrafter
@@ -11,33 +10,28 @@ from engine.speculation.ngrams import NgramDrafter
 from engine.speculation.speculator import Speculation
 from engine.step import Executor
 
-log = logging.getLogger(__name__)
-
 
 def choose_speculation(
-    config: EngineConfig, executor: Executor, draft_model: Drafter | None = None
+    setting: str, executor: Executor, draft_model: Drafter | None = None
 ) -> Speculation | None:
-    setting = config.speculation
     if setting == "off":
         return None
-    if reason := _obstacle(executor.limits):
-        if setting != "auto":
-            log.warning("Warning: engine.speculation=%s is not used, since %s.", setting, reason)
-        return None
+    ngrams = ForcedDrafter(NgramDrafter())
+    if setting == "auto":
+        # Where a batch can change a row's bits, drafts would make them depend on the clock.
+        is_safe = executor.numerics.reproducible and _can_roll_back(executor.limits)
+        return Speculation(ngrams, MeasuredCosts()) if is_safe else None
+    if not _can_roll_back(executor.limits):
+        raise EngineError(
+            f"engine.speculation={setting} needs a model that generates tokens from a paged KV "
+            "cache, with no recurrent state. Leave the key out."
+        )
     if draft_model:  # it has prompts to compute before it can save anything
         return Speculation(ForcedDrafter(draft_model), MeasuredCosts(credit=MOST_CREDIT))
-    drafter = ForcedDrafter(NgramDrafter())
-    if setting == "ngram":
-        return Speculation(drafter, Costs())
-    # Where a batch can change a row's bits, drafts would make them depend on the clock.
-    return Speculation(drafter, MeasuredCosts()) if executor.numerics.reproducible else None
+    return Speculation(ngrams, Costs())
 
 
-def _obstacle(limits: Limits) -> str | None:
-    if limits.pools:
-        return "the task generates no tokens"
-    if not limits.cache_groups:
-        return "the model keeps a cache of its own, which cannot take a token back"
-    if not all(isinstance(group.spec, KvCache) for group in limits.cache_groups):
-        return "the model has a recurrent state, which cannot take a token back"
-    return None
+def _can_roll_back(limits: Limits) -> bool:
+    """A rejected token's keys and values are simply overwritten. A state cannot be undone."""
+    is_paged = [isinstance(group.spec, KvCache) for group in limits.cache_groups]
+    return bool(is_paged) and all(is_paged) and not limits.pools

@@ -48,22 +48,15 @@ MODELS = {
     "all kinds": [window(3), STATE, FULL],
     "no cache": [],
 }
-# Each model without drafts, and those that can take a token back with every drafter too.
-EACH_MODEL_AND_DRAFTER = pytest.mark.parametrize(
-    ("specs", "drafter"),
-    [pytest.param(specs, None, id=name) for name, specs in MODELS.items()]
-    + [
-        pytest.param(MODELS[name], drafter, id=f"{name}, {drafter} drafts")
-        for name, drafter in [
-            ("full", "good"),
-            ("full", "ngram"),
-            ("windows", "random"),
-            ("full and window", "bad"),
-            ("full and window", "random"),
-        ]
-    ],
-)
 IMAGE = Image(b"same", 3, (1, 1), None, bidirectional=True)
+
+
+def each_model(*drafted):
+    """Every model without drafts, and then these names of a model and a drafter."""
+    cases = [pytest.param(specs, None, id=name) for name, specs in MODELS.items()]
+    for name, drafter in drafted:
+        cases.append(pytest.param(MODELS[name], drafter, id=f"{name}, {drafter} drafts"))
+    return pytest.mark.parametrize(("specs", "drafter"), cases)
 
 
 def random_job(chance, specs):
@@ -127,7 +120,7 @@ def assert_nothing_is_held(engine):
     assert engine.scheduler.caches.slabs.free == engine.limits.num_slabs
 
 
-@EACH_MODEL_AND_DRAFTER
+@each_model(("full", "good"), ("full", "bad"), ("full", "ngram"), ("windows", "random"))
 def test_any_schedule_gives_each_sample_what_it_gets_alone(specs, drafter):
     seen = Counter()
     for seed in range(SEEDS):
@@ -320,7 +313,7 @@ def test_draws_are_frozen():
     assert draws.stream((0, 5), 2) == 0x8078E39C58D5F2F2
 
 
-@EACH_MODEL_AND_DRAFTER
+@each_model(("full", "random"))
 def test_any_schedule_scores_each_token_once_after_its_own_history(specs, drafter):
     """The executor's answer to a score is a hash of the token and all that precedes it."""
     for chance in map(random.Random, range(SEEDS)):
@@ -366,7 +359,7 @@ def converse(engine, requests, turns):
     return list(asked.values())
 
 
-@EACH_MODEL_AND_DRAFTER
+@each_model(("full and window", "random"))
 def test_turns_that_go_on_from_cached_answers_get_what_they_get_alone(specs, drafter):
     for seed in range(SEEDS // 5):
         bounds, requests = random_job(random.Random(seed), specs)

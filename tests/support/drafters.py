@@ -8,6 +8,7 @@ from engine import Engine
 from engine.speculation.costs import Costs
 from engine.speculation.drafter import Draft
 from engine.speculation.speculator import Speculation
+from tests.support.engines import generate
 
 # How often a token is right.
 DRAFTERS = {"good": 1.0, "bad": 0.0, "random": 0.7}
@@ -61,4 +62,20 @@ class Credulous:
 def verifying_all(executor, drafter):
     engine = Engine(executor, Speculation(drafter, Free()))
     engine._speculator._acceptance = Credulous()
+    return engine
+
+
+def assert_drafts_change_nothing(plain, jobs, executor=None, drafter=None, accepts=True):
+    """Runs the jobs without drafts, and then with drafts that are mostly right."""
+    expected = generate(plain, jobs)
+
+    def answer(sequence):
+        resumed = sequence.request.samples[sequence.sample]
+        return [*resumed, *(out.token for out in expected[sequence.request.id, sequence.sample])]
+
+    drafter = drafter or Oracle(answer, 0.8, plain.limits.vocab_size)
+    engine = verifying_all(executor or plain.executor, drafter)
+    assert generate(engine, jobs) == expected
+    assert engine.stats.drafted_tokens > engine.stats.accepted_tokens
+    assert (engine.stats.accepted_tokens > 0) == accepts
     return engine
