@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     )
     from engine.models.model_config import ModelConfig
     from engine.models.vision import Vision
+    from engine.nvidia import describe_driver
     from engine.pooling import PoolerSpec, Pooling
     from engine.process.client import EngineClient
     from engine.process.lifetime import die_with_parent, peak_memory_bytes
@@ -65,6 +66,7 @@ _HOMES = {
     "gib": "machine",
     "usable_cores": "machine",
     "usable_memory": "machine",
+    "describe_driver": "nvidia",
     "Adapter": "loading.adapter",
     "Checkpoint": "loading.checkpoint",
     "BaseCheckpoint": "loading.base_checkpoint",

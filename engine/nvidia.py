@@ -7,7 +7,6 @@ it prints the index of the build that fits, unless that is PyPI's.
 import subprocess
 from typing import NamedTuple
 
-QUERY = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
 NO_GPU = (6, 9)  # nvidia-smi's exit statuses for no device, and for no driver
 INDEX = "https://download.pytorch.org/whl/"
 
@@ -41,21 +40,40 @@ BUILDS = [PYPI, Build("cu126", 525, range(50, 100))]
 
 def find_gpus() -> list[Gpu]:
     """Those of this process's allocation, whatever CUDA_VISIBLE_DEVICES says."""
+    lines = _query("name,compute_cap,driver_version")
     try:
-        done = subprocess.run(QUERY, capture_output=True, text=True, timeout=60)
+        fields = (line.rsplit(", ", 2) for line in lines)
+        return [Gpu(name, round(10 * float(sm)), driver) for name, sm, driver in fields]
+    except ValueError:
+        raise DriverError(f"nvidia-smi says: {' '.join(lines)}") from None
+
+
+def describe_driver() -> str:
+    """Its version, and each GPU with the memory that is in use."""
+    try:
+        lines = _query("driver_version,name,memory.used")
+    except DriverError as error:
+        return str(error)
+    return "; ".join(lines) or "no nvidia-smi, or it finds no driver or no GPU"
+
+
+def _query(fields: str) -> list[str]:
+    """A line for each GPU."""
+    command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     except (FileNotFoundError, PermissionError):
         return []
+    except OSError as error:
+        raise DriverError(f"nvidia-smi cannot be run: {error.strerror}") from None
     except subprocess.TimeoutExpired:
         raise DriverError("nvidia-smi hangs") from None
     if done.returncode in NO_GPU:
         return []
-    try:
-        done.check_returncode()
-        lines = (line.rsplit(", ", 2) for line in done.stdout.splitlines() if line)
-        return [Gpu(name, round(10 * float(sm)), driver) for name, sm, driver in lines]
-    except (subprocess.CalledProcessError, ValueError):
+    if done.returncode:
         said = " ".join((done.stdout + done.stderr).split())
-        raise DriverError(f"nvidia-smi says: {said}") from None
+        raise DriverError(f"nvidia-smi says: {said}")
+    return [line for line in done.stdout.splitlines() if line]
 
 
 def fitting_build(gpus: list[Gpu]) -> Build | None:

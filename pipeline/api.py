@@ -1,6 +1,8 @@
 """A job as a function call, for notebooks and scripts."""
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -13,18 +15,20 @@ import pandas as pd
 from engine import EngineError
 from pipeline.base import signals
 from pipeline.base.errors import JobError, Stopped
+from pipeline.base.locations import BucketUrl, Location
 from pipeline.config import overrides
 from pipeline.config.schema import Config
 from pipeline.launch.launcher import launch
 from pipeline.results import loading
 from pipeline.sources.in_memory import save_rows
+from pipeline.sources.staging import staging_folder
 from pipeline.sources.tables import SAVED_INPUTS
 from pipeline.store.contents import Contents
 
 
 @dataclass(frozen=True)
 class Run:
-    path: Path
+    path: Location  # a Path, unless the run is in a bucket
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -53,15 +57,25 @@ def run_job(*, config_dir: str | None = None, **keys: Any) -> Run:
 
 
 def config_of(keys: dict[str, Any], config_dir: str | None) -> Config:
-    """Rows that are in memory are saved beside the output."""
+    """Rows that are in memory are saved first, and the file becomes `data`."""
     data = keys.get("data")
-    keys = {key: value for key, value in keys.items() if key != "data"}
+    others = {key: value for key, value in keys.items() if key != "data"}
     if data is None:
+        return overrides.from_python(others, config_dir)
+    if isinstance(data, str | os.PathLike | BucketUrl):
         return overrides.from_python(keys, config_dir)
-    if not isinstance(data, str | os.PathLike):
-        outputs = overrides.from_python(keys, config_dir).output_folder().parent
-        data = save_rows(data, outputs / SAVED_INPUTS)
-    return overrides.from_python(keys | {"data": os.fspath(data)}, config_dir)
+    config = overrides.from_python(others, config_dir, functools.partial(_save, data))
+    if config.output or isinstance(config.output_folder(), Path):
+        return config
+    # Each machine keeps the rows in a place of its own, and all must find one run in the bucket.
+    anywhere = dataclasses.replace(config, data=Path(str(config.data)).name)
+    return dataclasses.replace(config, output=str(anywhere.output_folder()))
+
+
+def _save(rows: Any, runs: Location) -> Path:
+    """Beside the output, or on this machine if that is in a bucket."""
+    folder = runs if isinstance(runs, Path) else staging_folder("rows")
+    return save_rows(rows, folder / SAVED_INPUTS)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from engine import allowed_cores, describe_kernels, gib, usable_cores, usable_memory
+from engine import allowed_cores, describe_driver, describe_kernels, gib, usable_cores, usable_memory
 from pipeline.base.errors import JobError
-from pipeline.base.paths import local_path
+from pipeline.base.locations import BucketUrl, Location, location
 from pipeline.cli.exits import exit_status
 
 PACKAGES = [
@@ -34,12 +33,13 @@ PACKAGES = [
 VARIABLES = re.compile(
     r"CUDA_(VISIBLE_DEVICES|DEVICE_ORDER)|OMP_NUM_THREADS|HF_(HOME|HUB_CACHE|HUB_OFFLINE)"
     r"|(NCCL|GLOO)_(SOCKET_IFNAME|P2P_DISABLE|P2P_LEVEL|IB_DISABLE|IB_HCA|ALGO|PROTO|DEBUG)"
+    r"|AWS_(PROFILE|REGION|DEFAULT_REGION)"
     r"|SLURMD_NODENAME|SLURM_(JOB_(ID|NUM_NODES|PARTITION)|(CPUS|GPUS|MEM)_(ON|PER)_[A-Z]+)"
 )
 SHARED_KINDS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "cifs")
 
 
-def findings(output: Path) -> Iterator[tuple[str, str]]:
+def findings(output: Location) -> Iterator[tuple[str, str]]:
     from huggingface_hub import constants, get_token
 
     yield "System", f"{platform.platform()}, Python {platform.python_version()}"
@@ -49,7 +49,7 @@ def findings(output: Path) -> Iterator[tuple[str, str]]:
     yield "Memory", f"{gib(usable_memory())} usable of {gib(psutil.virtual_memory().total)}"
     yield "CPU kernels", describe_kernels("cpu")
     yield from _gpus()
-    yield "Output", f"{_disk(output)}; {_try_to_publish(output)}"
+    yield "Output", _output(output)
     yield "Hub cache", _disk(Path(constants.HF_HUB_CACHE))
     yield "Shared memory", _disk(Path("/dev/shm"))
     yield "Hub token", "set" if get_token() else "not set"
@@ -67,7 +67,7 @@ def _gpus() -> Iterator[tuple[str, str]]:
 
     from pipeline.launch.devices import count_gpus, visible_gpus
 
-    yield "Driver", _driver()
+    yield "Driver", describe_driver()
     try:
         visible_gpus()
         count = count_gpus()
@@ -86,17 +86,23 @@ def _gpus() -> Iterator[tuple[str, str]]:
         yield "GPU kernels", describe_kernels("cuda")
 
 
-def _driver() -> str:
-    query = ["nvidia-smi", "--query-gpu=driver_version,name,memory.used", "--format=csv,noheader"]
+def _output(output: Location) -> str:
+    if isinstance(output, BucketUrl):
+        return _bucket(output)
+    return f"{_disk(output.absolute())}; {_try_to_publish(output)}"
+
+
+def _bucket(url: BucketUrl) -> str:
+    from pipeline.store.buckets.client import client_for
+    from pipeline.store.opening import open_storage
+
+    place = str(url)
     try:
-        done = subprocess.run(query, capture_output=True, text=True, timeout=20)
-    except FileNotFoundError:
-        return "no nvidia-smi"
-    except OSError as error:
-        return f"nvidia-smi cannot be run: {error.strerror}"
-    except subprocess.TimeoutExpired:
-        return "nvidia-smi hangs"
-    return "; ".join((done.stdout or done.stderr).strip().splitlines())
+        place = f"{url} ({client_for(url).describe()})"
+        open_storage(url).probe()
+    except (JobError, OSError) as error:
+        return f"{place} cannot hold a run. {error}"
+    return f"{place}; conditional puts work"
 
 
 def _nearest_folder(path: Path) -> Path:
@@ -131,7 +137,7 @@ def main(argv: list[str] | None = None, prog: str = "python -m pipeline.doctor")
     args = parser.parse_args(argv)
 
     def show() -> None:
-        output = local_path(args.output, "DIR").absolute()
+        output = location(args.output, "DIR")
         for name, finding in findings(output):
             print(f"{name + ':':<15} {finding}", flush=True)
 

@@ -1,22 +1,24 @@
 """Writes a run's rows to one .parquet, .jsonl, .jsonl.gz or .csv file, in input order."""
 
 import argparse
+import fnmatch
 import logging
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.base.drafts import replacing
 from pipeline.base.errors import JobError, failure_warning
-from pipeline.base.paths import local_path
+from pipeline.base.locations import BucketUrl, Location, location
 from pipeline.cli.exits import exit_status
 from pipeline.store.contents import Contents
+from pipeline.store.opening import open_storage
 
 log = logging.getLogger("pipeline.export")
 
 EXAMPLES = """\
 examples:
   %(prog)s runs/a answers.jsonl
+  %(prog)s s3://bucket/runs/a s3://bucket/answers.parquet
   %(prog)s runs/a hard.csv --columns question,completion --where 'level > 3'
   %(prog)s runs/judged train.jsonl --best score --per question \\
     --chat user=question,assistant=answer
@@ -25,7 +27,7 @@ examples:
 
 def export(
     run: Contents,
-    target: str | Path,
+    target: str | Location,
     *,
     columns: Sequence[str] | None = None,
     where: str | None = None,
@@ -35,25 +37,40 @@ def export(
 ) -> None:
     from pipeline.results.export import WRITERS, Export  # too slow for --help
 
-    target = local_path(target, "The file to write")
+    target = location(target, "The file to write")
     suffix = next((end for end in WRITERS if target.name.lower().endswith(end)), None)
-    if suffix is None:
+    if suffix is None or target == target.parent:  # a bucket's own name is no file's
         raise JobError(f"{target} must end in {' or '.join(WRITERS)}.")
     if chat is not None and not suffix.startswith(".jsonl"):
         raise JobError(f"--chat writes JSON Lines, so {target} must end in .jsonl or .jsonl.gz.")
-    if target.resolve() in {Path(name).resolve() for name in run.manifest.files}:
+    if _is_input(target, run):
         raise JobError(f"{target} is this run's input. Choose another file.")
-    if suffix == ".parquet" and target.resolve().is_relative_to(run.storage.root.resolve()):
+    if suffix == ".parquet" and _is_within(target, run.storage.root):
         raise JobError(f"Readers would take {target} for a part. Put it outside the run's folder.")
     if warning := run.shortfall():
         log.warning("Warning: %s", warning)
     rows = Export(run, columns, where, best, per, chat)
-    with replacing(target) as draft, draft.open("xb") as file:
+    with open_storage(target.parent).writing(target.name) as file:
         written = WRITERS[suffix](rows, file)
     stored = sum(footer.records for footer in run.parts.values())
     log.info("Wrote %s rows to %s. The run has %s.", f"{written:,}", target, f"{stored:,}")
     if warning := failure_warning(run.failed_rows, run.rows_done):
         log.warning("%s", warning)
+
+
+def _is_input(target: Location, run: Contents) -> bool:
+    if isinstance(target, Path):
+        return target.resolve() in {Path(name).resolve() for name in run.manifest.files}
+    data = (run.manifest.settings.get("data") or "").rstrip("/")
+    is_named = str(target) == data or fnmatch.fnmatchcase(str(target), data)
+    is_in_data = is_named or str(target).startswith(f"{data}/")
+    return is_in_data and open_storage(target.parent).exists(target.name)
+
+
+def _is_within(target: Location, folder: Location) -> bool:
+    if isinstance(target, BucketUrl) or isinstance(folder, BucketUrl):
+        return str(target).startswith(f"{folder}/")
+    return target.resolve().is_relative_to(folder.resolve())
 
 
 def main(argv: list[str] | None = None, prog: str = "python -m pipeline.export") -> int:

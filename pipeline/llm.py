@@ -11,23 +11,24 @@ import pandas as pd
 
 from pipeline.api import Run, config_of, inside_a_program
 from pipeline.base.errors import JobError
-from pipeline.config.schema import Config, Sampling, Task
-from pipeline.launch.launcher import Session
+from pipeline.base.locations import BUCKET_URL
+from pipeline.config.schema import Config, Sampling, Task, flatten
+from pipeline.config.validation import tasks_that_use
+from pipeline.launch.launcher import PLACEMENT_KEYS, Session
+from pipeline.model.last_opened import MODEL_KEYS
 from pipeline.model.purpose import usual_task
 from pipeline.sources.in_memory import save_rows
 from pipeline.store.disk import ScratchDisk
 
 SAMPLING_KEYS = {field.name for field in dataclasses.fields(Sampling)}
-LOADING_KEYS = (
-    *("model", "revision", "tokenizer", "adapter", "dtype", "quantization", "kv_cache_dtype"),
-    *("trust_remote_code", "max_model_len", "engine", "pooling"),
-    *("dp", "tp", "pp", "device", "gpu_ids", "launcher"),
-)
+LOADING_KEYS = {*MODEL_KEYS, *PLACEMENT_KEYS, "dtype"}
+GROUP_NAMES = {"task.name": "task", "launcher.name": "launcher"}
 
 
 class LLM:
     """It takes a run's keys, and so does each call, where they hold for that call alone.
 
+    The LLM's own keys go to each call whose task has a use for them.
     A sampling key needs no section: `temperature=0.7`. Rows are a list of strings, chats or dicts,
     a DataFrame, a Dataset or a path. A call stores its rows only under `output` or `output_root`.
     """
@@ -35,7 +36,7 @@ class LLM:
     def __init__(self, model: str | Path, *, config_dir: str | None = None, **keys: Any) -> None:
         if "output" in keys:
             raise JobError("Each call is a run of its own, so give output to the call.")
-        self._keys: dict[str, Any] = _in_sections(keys) | {"model": model}
+        self._keys: dict[str, Any] = _flat(keys) | {"model": model}
         self._config_dir = config_dir
         self._one_at_a_time = threading.Lock()
         self._session = Session()
@@ -73,8 +74,11 @@ class LLM:
 
     def _load(self) -> None:
         """By running one short row, so that a model that cannot run says so now."""
-        usual = usual_task(str(self._keys["model"]), self._keys.get("revision"))
-        given = config_of({"task": usual} | self._keys, self._config_dir)
+        model = str(self._keys["model"])
+        name = self._keys.get("task") or usual_task(model, self._keys.get("revision"))
+        # A model that pools has no other task, so a key for another is a mistake.
+        keys = self._keys if Task(name).pools else self._keys_for(name)
+        given = config_of(keys | {"task": name}, self._config_dir)
         task = given.task if given.task.pools else Task("score")
         config = Config(**{key: getattr(given, key) for key in LOADING_KEYS})
         with tempfile.TemporaryDirectory(prefix="arriero-") as scratch:
@@ -82,10 +86,14 @@ class LLM:
             job = dataclasses.replace(config, data=str(data), output=f"{scratch}/run", task=task)
             self._run(job, ScratchDisk(job.output_folder()))
 
-    def _call(self, rows: Any, **keys: Any) -> pd.DataFrame:
-        if isinstance(rows, str) and len(rows.split()) > 1 and not Path(rows[:255]).exists():
+    def _keys_for(self, task: str) -> dict[str, Any]:
+        keys = self._keys.items()
+        return {key: value for key, value in keys if task in (tasks_that_use(key) or [task])}
+
+    def _call(self, rows: Any, task: str, **keys: Any) -> pd.DataFrame:
+        if isinstance(rows, str) and _reads_as_a_prompt(rows):
             raise JobError("A string names a file or a dataset. Put a single prompt in a list.")
-        keys = _merged(self._keys, _in_sections(keys))
+        keys = self._keys_for(task) | _flat(keys) | {"task": task}
         if "data" in keys:
             raise JobError("A call's rows are its first argument, so remove the key data.")
         keys["data"] = rows
@@ -103,16 +111,11 @@ class LLM:
         return Run(config.output_folder())
 
 
-def _in_sections(keys: dict[str, Any]) -> dict[str, Any]:
-    sampling = {key: value for key, value in keys.items() if key in SAMPLING_KEYS}
-    others = {key: value for key, value in keys.items() if key not in SAMPLING_KEYS}
-    return _merged(others, {"sampling": sampling}) if sampling else others
+def _reads_as_a_prompt(text: str) -> bool:
+    return len(text.split()) > 1 and not (BUCKET_URL.match(text) or Path(text[:255]).exists())
 
 
-def _merged(defaults: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
-    """Sections are joined key by key. Anything deeper, such as a schema, is replaced whole."""
-    merged = defaults | keys
-    for name, section in keys.items():
-        if isinstance(section, dict) and isinstance(defaults.get(name), dict):
-            merged[name] = defaults[name] | section
-    return merged
+def _flat(keys: dict[str, Any]) -> dict[str, Any]:
+    """With one spelling for each key, so that a call's keys replace the LLM's one by one."""
+    named = {f"sampling.{key}" if key in SAMPLING_KEYS else key: keys[key] for key in keys}
+    return {GROUP_NAMES.get(key, key): value for key, value in flatten(named).items()}

@@ -53,6 +53,7 @@ def _run(args: argparse.Namespace) -> None:
 
 def _sum_up_sweep(configs: list["Config"]) -> None:
     """A sweep's later jobs have buried the last lines of its earlier ones."""
+    from pipeline.grading.settings import BY_TASK
     from pipeline.store.contents import Contents, NoRun
 
     graded = []
@@ -62,7 +63,8 @@ def _sum_up_sweep(configs: list["Config"]) -> None:
             run = Contents.at(folder)
             if warning := failure_warning(run.failed_rows, run.rows_done):
                 print(f"{warning} That run is {folder}.", flush=True)
-            if config.eval.grader and run.succeeded:
+            has_grader = config.eval.grader or config.task.name in BY_TASK
+            if has_grader and run.succeeded:
                 graded.append(folder)
     if len(set(graded)) > 1:
         from pipeline.grading.evaluation import evaluate
@@ -70,7 +72,8 @@ def _sum_up_sweep(configs: list["Config"]) -> None:
         try:
             print(f"\n{evaluate(graded)}", flush=True)
         except JobError as error:
-            print(f"The runs are not compared. {error}", flush=True)
+            if any(config.eval.is_given for config in configs):  # or no score was asked for
+                print(f"The runs are not compared. {error}", flush=True)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,10 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.base.errors import JobError, Stopped
+from pipeline.base.locations import Location
 from pipeline.cli.arguments import parse_arguments
 from pipeline.cli.exits import STOPPED, exit_status
 from pipeline.launch.cluster.allocation import Step, forget_stale_variables, plan_step
@@ -132,7 +132,7 @@ def reason_to_go_on(
     return None
 
 
-def _progress(outputs: list[Path]) -> Progress:
+def _progress(outputs: list[Location]) -> Progress:
     from pipeline.store.contents import Contents, NoRun
 
     runs = []
@@ -143,14 +143,13 @@ def _progress(outputs: list[Path]) -> Progress:
     return Progress(complete, sum(r.rows_done for r in runs), sum(r.saved_tokens() for r in runs))
 
 
-def _count_idle_runs(output: Path, idle: bool) -> int:
-    from pipeline.store.disk import Disk
+def _count_idle_runs(output: Location, idle: bool) -> int:
+    from pipeline.store.opening import open_storage
 
-    storage = Disk(output)
+    storage = open_storage(output)
     name = f"_run/idle-{os.environ.setdefault(CHAIN, _job_id())}"
     count = int(storage.read(name) or 0) + 1 if idle else 0
-    storage.make_folder("_run")
-    storage.publish(name, str(count).encode(), replace=True)
+    storage.put(name, str(count).encode())
     return count
 
 

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from pipeline.base.errors import JobError
+from pipeline.base.redaction import redacted
 
 EXAMPLES = """\
 examples:
@@ -15,7 +16,8 @@ examples:
   %(prog)s experiment=gsm8k model=Qwen/Qwen3-0.6B limit=100
 
 common keys:
-  model, data, output, limit       a Hub id or folder; a file, folder, glob, URL or Hub dataset
+  model, data, output, limit       a Hub id or folder; a file, folder, glob, URL or Hub dataset;
+                                   a folder, or an s3://, gs:// or az:// URL; a number of rows
   dp, tp, pp                       replicas, and each one's tensor ranks and pipeline stages
   prompt.column, prompt.template   where a row's prompt comes from
   sampling.max_tokens, .temperature, .n, .stop, .json_schema
@@ -40,7 +42,9 @@ def parse_arguments(
     parser.add_argument("--cfg", choices=["job"], help="print every key with its value, and exit")
     args, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
-        parser.error(f"{unknown[0]} is no option. Settings are written KEY=VALUE, as in dp=2.")
+        parser.error(
+            f"{redacted(unknown[0])} is no option. Settings are written KEY=VALUE, as in dp=2."
+        )
     return args
 
 

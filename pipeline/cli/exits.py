@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from engine import EngineError
 from pipeline.base.errors import JobError, Stopped
+from pipeline.base.redaction import redacted
 
 STOPPED = 75  # EX_TEMPFAIL: try again
 
@@ -16,7 +17,7 @@ def exit_status(work: Callable[[], object]) -> int:
     try:
         work()
     except (JobError, EngineError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(redacted(f"Error: {error}"), file=sys.stderr)
         return 1
     except Stopped as stop:
         print(f"Stopped by {stop}. The same command resumes the run.", file=sys.stderr)

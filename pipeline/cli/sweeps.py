@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from engine import EngineError
 from pipeline.base.errors import JobError
+from pipeline.base.redaction import redacted
 
 if TYPE_CHECKING:
     from pipeline.config.schema import Config
@@ -37,12 +38,12 @@ def _run_sweep(jobs: list[list[str]], run: Callable[[list[str]], None]) -> None:
     common = set(jobs[0]).intersection(*jobs)
     failed = []
     for number, job in enumerate(jobs, 1):
-        name = " ".join(argument for argument in job if argument not in common)
+        name = " ".join(redacted(argument) for argument in job if argument not in common)
         print(f"Job {number} of {len(jobs)}: {name}", flush=True)
         try:
             run(job)
         except (JobError, EngineError) as error:
-            print(f"Error: {error}", file=sys.stderr)
+            print(redacted(f"Error: {error}"), file=sys.stderr)
             failed.append(name)
     if failed:
         raise JobError(f"{len(failed)} of {len(jobs)} jobs failed: {'; '.join(failed)}.")

@@ -8,23 +8,25 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.base.locations import Location
-from pipeline.base.redaction import redacted
+from pipeline.base.redaction import URL_KEYS
+from pipeline.base.signed_urls import without_secrets
 
 
 def default_folder(root: Location, settings: dict[str, Any]) -> Location:
-    """The same settings always find the same folder."""
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-    model = _word(Path(settings.get("model", "")).name)
-
-    def named_after(data: str) -> Location:
-        return root / f"{model}-{_word(Path(data).name.partition('.')[0])}-{digest[:10]}"
-
-    data = settings.get("data") or "sample"
-    # An earlier release could take the name from a URL's signature, and such a run resumes.
-    earlier = named_after(data)
+    """The same settings always find the same folder, however often a URL is signed anew."""
+    # An earlier release took the signature for a part of the job, and such a run resumes.
+    earlier = root / _name(settings)
     if isinstance(earlier, Path) and os.path.isdir(earlier):
         return earlier
-    return named_after(redacted(data))
+    unsigned = {key: without_secrets(settings[key]) for key in URL_KEYS if key in settings}
+    return root / _name(settings | unsigned)
+
+
+def _name(settings: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
+    model = Path(settings.get("model", "")).name
+    rows = Path(settings.get("data") or "sample").name.partition(".")[0]
+    return f"{_word(model)}-{_word(rows)}-{digest[:10]}"
 
 
 def _word(name: str) -> str:

@@ -13,6 +13,7 @@ import io
 import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -33,7 +34,9 @@ from omegaconf.errors import GrammarParseError, InterpolationKeyError, OmegaConf
 from yaml import YAMLError
 
 from pipeline.base.errors import JobError
+from pipeline.base.locations import BucketUrl, Location
 from pipeline.base.paths import local_path
+from pipeline.base.redaction import redacted_keys
 from pipeline.config import bundled, recipes
 from pipeline.config.keys import GROUPS, TEXT_KEYS, TextKey, require_known_keys, unknown_key
 from pipeline.config.model_defaults import model_defaults
@@ -44,6 +47,9 @@ MOST_JOBS = 10_000
 FIXED_OUTPUT = re.compile(r"^\+*output=(?!.*\$\{)")  # one that refers to no other key
 UNQUOTED_LIST = re.compile(r"""\[([^'"\[\]]+)\]""")
 QUOTED = re.compile(r"""(?s)"(\\.|[^"\\])*"|'(\\.|[^'\\])*'""")
+
+# Saves rows that are in memory, given the folder that holds the job's output. The file is `data`.
+SaveRows = Callable[[Location], Path]
 
 
 def parse(arguments: list[str], config_dir: str | None = None) -> Config:
@@ -58,7 +64,7 @@ def eval_keys(arguments: list[str]) -> dict[str, Any]:
 
 
 def as_yaml(arguments: list[str], config_dir: str | None = None) -> str:
-    return OmegaConf.to_yaml(_resolve(arguments, config_dir))
+    return OmegaConf.to_yaml(redacted_keys(_resolve(arguments, config_dir)))
 
 
 def sweep(arguments: list[str]) -> list[list[str]]:
@@ -74,18 +80,24 @@ def sweep(arguments: list[str]) -> list[list[str]]:
     return [[FIXED_OUTPUT.sub("output_root=", argument) for argument in job] for job in jobs]
 
 
-def from_python(keys: dict[str, Any], config_dir: str | None = None) -> Config:
+def from_python(
+    keys: dict[str, Any], config_dir: str | None = None, save_rows: SaveRows | None = None
+) -> Config:
     """Values arrive as they are. Groups go by their names."""
     groups = {key: name for key, name in keys.items() if key in GROUPS and isinstance(name, str)}
     values = flatten({key: value for key, value in keys.items() if key not in groups})
     for key, value in values.items():
         if key not in DEFAULTS:
             raise unknown_key(key)
-        if key in TEXT_KEYS and TEXT_KEYS[key].is_list and isinstance(value, str | Path):
+        if (
+            key in TEXT_KEYS
+            and TEXT_KEYS[key].is_list
+            and isinstance(value, str | os.PathLike | BucketUrl)
+        ):
             value = [value]
         values[key] = _literal(value)
     arguments = [f"{key}={name}" for key, name in groups.items()]
-    return validate(_resolve(arguments, config_dir, values))
+    return validate(_resolve(arguments, config_dir, values, save_rows))
 
 
 def _variants(argument: str) -> list[str]:
@@ -108,7 +120,9 @@ def _literal(value: Any) -> Any:
         return {key: _literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_literal(item) for item in value]
-    return _shielded(str(value)) if isinstance(value, str | Path | datetime.date) else value
+    if isinstance(value, os.PathLike):
+        return _shielded(os.fspath(value))
+    return _shielded(str(value)) if isinstance(value, str | BucketUrl | datetime.date) else value
 
 
 class _YamlFiles(FileConfigSource):
@@ -155,7 +169,10 @@ _compose_once = functools.lru_cache(maxsize=16)(_compose)  # for the many calls 
 
 
 def _resolve(
-    arguments: list[str], config_dir: str | None, values: dict[str, Any] | None = None
+    arguments: list[str],
+    config_dir: str | None,
+    values: dict[str, Any] | None = None,
+    save_rows: SaveRows | None = None,
 ) -> dict[str, Any]:
     overrides, texts = _separate_texts(arguments)
     texts |= values or {}
@@ -176,6 +193,8 @@ def _resolve(
         }
         for key, value in texts.items():
             OmegaConf.update(tree, key, value, merge=False, force_add=True)
+        if save_rows:
+            tree.data = texts["data"] = _literal(save_rows(_folder_of_runs(tree)))
         if OmegaConf.select(tree, "sampling.defaults") == "model" and tree.model:
             _apply_model_defaults(tree, composed(*overrides, sampling_defaults=False), texts)
         keys = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True))
@@ -184,6 +203,12 @@ def _resolve(
     if any(recipe.values()) and isinstance(keys["fewshot"], dict):
         recipes.fit_to_data(keys, recipe, typed=texts)
     return keys
+
+
+def _folder_of_runs(tree: DictConfig) -> Location:
+    """The one that holds the job's output, which is known before its data is."""
+    output = str(tree.output) if tree.output else None
+    return Config(output=output, output_root=str(tree.output_root)).output_folder().parent
 
 
 def _apply_model_defaults(tree: DictConfig, given: DictConfig, texts: dict[str, Any]) -> None:

@@ -225,6 +225,10 @@ class Eval:
             raise ValueError(f"pattern is no regular expression: {error}") from None
 
     @property
+    def is_given(self) -> bool:
+        return self != Eval()
+
+    @property
     def is_function(self) -> bool:
         return bool(FUNCTION.fullmatch(self.grader or ""))
 

@@ -131,11 +131,16 @@ def _check_turns(config: Config) -> None:
         raise JobError("fewshot.n cannot go with prompt.turns_column. Remove one.")
 
 
+def tasks_that_use(key: str) -> tuple[str, ...] | None:
+    """None if every task does."""
+    if key.startswith(("sampling.", "environment.")) and key not in FOR_ANY_TASK:
+        return ("generate",)
+    return TASK_KEYS.get(key)
+
+
 def _require_task(config: Config) -> None:
     """A key that the task would ignore is most likely a sign of the wrong task."""
     for key in config.settings():
-        tasks = TASK_KEYS.get(key)
-        if key.startswith("sampling.") and key not in FOR_ANY_TASK:
-            tasks = ("generate",)
+        tasks = tasks_that_use(key)
         if tasks and config.task.name not in tasks:
             raise JobError(f"{key} needs task={tasks[0]}, but task={config.task.name}.")

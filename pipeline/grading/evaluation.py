@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,7 @@ from pipeline.grading.grades import COLUMNS
 from pipeline.grading.intervals import Estimate
 from pipeline.grading.scores import Comparison, Score, against_first
 from pipeline.grading.settings import settings_of
-from pipeline.results.loading import Location, find_runs
+from pipeline.results.finding import Folders, find_runs
 from pipeline.results.names import run_names
 
 log = logging.getLogger(__name__)
@@ -52,7 +51,7 @@ class Evaluation:
         return "\n\n".join([*blocks, words.footnote(self.runs)])
 
 
-def evaluate(*paths: Location | Sequence[Location], **keys: Any) -> Evaluation:
+def evaluate(*paths: Folders, **keys: Any) -> Evaluation:
     """Grades stored runs. A path may be a glob or a list. Keys are those of `eval.*`, as in
     `grader="number"`, and replace the ones that a run was made with."""
     given = keys.pop("eval", {}) | {key.removeprefix("eval."): keys[key] for key in keys}

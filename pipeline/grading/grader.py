@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from pipeline.config.schema import Eval
@@ -27,6 +28,9 @@ class Grader(ABC):
 
     def __init__(self, settings: Eval, fields: Fields) -> None:
         self._pattern = re.compile(settings.pattern) if settings.pattern else None
+
+    def survey(self, records: Callable[[], Iterable[Record]]) -> None:  # noqa: B027
+        """A look at the whole run, before any sample is graded."""
 
     @abstractmethod
     def grade(self, record: Record) -> Grade | None:

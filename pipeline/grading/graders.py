@@ -28,11 +28,13 @@ class Perplexity(Grader):
 class Mean(Grader):
     metric = "mean"
     needs_whole_answer = False
-    ignored_keys = ("k", "grade_cut_off")
+    ignored_keys: tuple[str, ...] = ("k", "grade_cut_off")
 
     def __init__(self, settings: Eval, fields: Fields) -> None:
         super().__init__(settings, fields)
         self._value = fields.graded(settings.column or settings.answer_column)
+        if settings.column:
+            self.ignored_keys += ("answer_column",)
 
     def grade(self, record: Record) -> Grade | None:
         value = self._value(record)

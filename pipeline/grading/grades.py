@@ -45,10 +45,14 @@ class Grading:
         self._earlier_indexes = fields.earlier_indexes()
         self.columns = sorted(fields.wanted)
 
-    def grade(self, records: Iterable[Record]) -> pd.DataFrame:
-        """`COLUMNS`, and what the metrics need: `cluster`, `group`, `vote` and the extras."""
+    def grade(self, records: Callable[[], Iterable[Record]]) -> pd.DataFrame:
+        """`COLUMNS`, and what the metrics need: `cluster`, `group`, `vote` and the extras.
+
+        Each call of `records` goes through the run from its start.
+        """
+        self.grader.survey(records)
         graded: list[Record] = []
-        rows = itertools.groupby(records, operator.itemgetter("row_index"))
+        rows = itertools.groupby(records(), operator.itemgetter("row_index"))
         for index, samples in tqdm(rows, "Grading", unit=" rows", delay=2, disable=None):
             try:
                 graded += self._grade_row(samples)
@@ -58,6 +62,7 @@ class Grading:
             raise JobError("The run has no rows to grade.")
         grades = pd.DataFrame(graded)
         self._require_gold(grades)
+        self._warn_of_unused_k()
         if self.grader.metric != "perplexity":
             grades["score"] = grades.score.fillna(min(0, grades.score.min()))
         # A judge's rows are an earlier stage's samples, so they cluster as they did there.
@@ -97,6 +102,14 @@ class Grading:
             return self.grader.grade(record) or ("cut_off" if cut_off else "no_answer")
         except NoGold:
             return "no_gold"
+
+    def _warn_of_unused_k(self) -> None:
+        """Only its grades show that a user's function gives a mean."""
+        if self.settings.k and self.settings.is_function and self.grader.metric == "mean":
+            log.warning(
+                "Warning: eval.k is not used, since eval.grader=%s gives more than 0 and 1.",
+                self.settings.grader,
+            )
 
     def _require_gold(self, grades: pd.DataFrame) -> None:
         tried = grades[~grades.problem.isin(["failed", "cut_off"])]

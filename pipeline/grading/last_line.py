@@ -1,6 +1,7 @@
 """What a launch says of its grader. No fault in `eval.*` stops a job, since it changes no row."""
 
 import logging
+import shlex
 
 from pipeline.base.errors import JobError
 from pipeline.config.schema import Eval
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def check_grader(settings: Eval, manifest: Manifest) -> None:
     """Before the weights load."""
-    if settings == Eval():
+    if not settings.is_given:
         return
     from pipeline.grading.grades import Grading  # slow
     from pipeline.grading.settings import with_grader
@@ -26,7 +27,7 @@ def check_grader(settings: Eval, manifest: Manifest) -> None:
 
 def print_score(settings: Eval, manifest: Manifest, storage: Storage) -> None:
     """The last line of a run that is complete."""
-    if settings == Eval():
+    if not settings.is_given:
         return
     from pipeline.grading import words  # slow
     from pipeline.grading.scores import Score
@@ -38,10 +39,10 @@ def print_score(settings: Eval, manifest: Manifest, storage: Storage) -> None:
         score = Score(run, with_grader(settings, manifest))
     except JobError as error:
         failed = run.failed_rows.total()
+        folder = shlex.quote(str(storage.root))
         print(
-            f"No score, and {failed:,} rows failed. {error} "
-            f"`python -m pipeline.eval {storage.root}` grades the stored rows, and takes other "
-            "eval.* keys.",
+            f"No score, and {failed:,} rows failed. {error} `python -m pipeline.eval {folder}` "
+            "grades the stored rows, and takes other eval.* keys.",
             flush=True,
         )
         return

@@ -34,7 +34,7 @@ class Score:
         self.settings = settings
         self.complete = run.succeeded
         self.data = run.manifest.fingerprints["data"]
-        self.grades = grading.grade(run.records(grading.columns))
+        self.grades = grading.grade(lambda: run.records(grading.columns))
         if not grading.grader.votes:
             self.grades = self.grades.drop(columns="vote")
         self.metric = grading.grader.metric
@@ -66,7 +66,7 @@ class Score:
 
     def _require_enough_samples(self) -> None:
         samples = int(self.grades.sample_index.max()) + 1
-        if max(self.settings.k, default=0) > samples:
+        if self.metric == "accuracy" and max(self.settings.k, default=0) > samples:
             raise JobError(
                 f"eval.k has {max(self.settings.k)}, but a row of {self.path} has {samples} "
                 "samples. Lower it, or run with a higher sampling.n."

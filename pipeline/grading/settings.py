@@ -21,7 +21,7 @@ class NoGrader(JobError):
 
 def remember(run: Contents, settings: Eval) -> None:
     data = json.dumps(dataclasses.asdict(settings), indent=1).encode()
-    run.storage.publish(LATEST, data, replace=True, durable=False)
+    run.storage.put(LATEST, data, durable=False)
 
 
 def settings_of(run: Contents, given: dict[str, Any]) -> Eval:

@@ -1,10 +1,10 @@
 """Finds the results of earlier runs by `request_hash`."""
 
+import io
 import logging
 import pickle
 import sqlite3
 from collections.abc import Container, Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -46,13 +46,13 @@ class EarlierRuns:
 
     def index(self) -> None:
         self._index.execute("create table results (hash text primary key, result blob)")
-        parts = [(run, footer) for run in self._runs for footer in run.parts.values()]
-        for run, footer in tqdm(parts, "Indexing reuse", unit=" parts", delay=2, disable=None):
-            path = run.storage.root / part_name(footer.unit)
+        for run in self._runs:
             try:
-                self._add(path, footer, run.manifest.carried)
-            except (OSError, pa.ArrowException) as error:
-                log.warning("Warning: %s is not reused, since it cannot be read: %s", path, error)
+                self._add_run(run)
+            except OSError as error:
+                if run.storage.remote:  # it may be back soon, and computing would cost far more
+                    raise
+                log.warning("Warning: not all of %s is reused: %s", run.storage.root, error)
             except sqlite3.Error as error:
                 raise JobError(
                     f"Cannot index reuse ({error}). Set TMPDIR to a larger disk."
@@ -67,12 +67,21 @@ class EarlierRuns:
     def close(self) -> None:
         self._index.close()
 
-    def _add(self, path: Path, footer: Footer, inputs: Container[str]) -> None:
-        with path.open("rb") as raw:
-            checksums.verify(raw)
-            file = pq.ParquetFile(raw, page_checksum_verification=True)
-            names = [n for n in file.schema_arrow.names if n in RESULTS and n not in OF_THE_ROW]
-            results = file.read([name for name in names if name not in inputs]).to_pylist()
+    def _add_run(self, run: Contents) -> None:
+        count = len(run.parts)
+        files = tqdm(run.files(), "Indexing reuse", count, unit=" parts", delay=2, disable=None)
+        for shard, data in files:
+            try:
+                self._add_part(data, run.parts[shard], run.manifest.carried)
+            except (OSError, pa.ArrowException) as error:
+                part = run.storage.root / part_name(shard)
+                log.warning("Warning: %s is not reused, since it cannot be read: %s", part, error)
+
+    def _add_part(self, data: bytes, footer: Footer, inputs: Container[str]) -> None:
+        checksums.verify(io.BytesIO(data))
+        file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        names = [n for n in file.schema_arrow.names if n in RESULTS and n not in OF_THE_ROW]
+        results = file.read([name for name in names if name not in inputs]).to_pylist()
         for result in results:
             if result.pop("error_code") is None:
                 del result["error"]

@@ -1,10 +1,8 @@
 """Reads a run back."""
 
-import glob
-import os
+import io
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -12,23 +10,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import JobError, suggest
-from pipeline.base.paths import local_path
+from pipeline.base.locations import Location
+from pipeline.results.finding import Folders, find_runs, is_one_folder
 from pipeline.store import checksums
-from pipeline.store.contents import Contents, NoRun, differences
-from pipeline.store.manifest import MANIFEST
-
-Location = str | os.PathLike[str]
+from pipeline.store.contents import Contents, differences
+from pipeline.store.parts import part_name
 
 
-def load(
-    path: Location | Sequence[Location], columns: Sequence[str] | None = None, filters: Any = None
-) -> pd.DataFrame:
+def load(path: Folders, columns: Sequence[str] | None = None, filters: Any = None) -> pd.DataFrame:
     """A run's rows, in input order. `columns` and `filters` are as in `pandas.read_parquet`.
 
     A glob or a list gives several runs, with a column `run` and one for each key that differs.
     """
     runs = find_runs(path)
-    if _is_one_folder(path):
+    if is_one_folder(path):
         return _load(runs[0], columns, filters)
     differing = differences(runs)
     frames = []
@@ -40,26 +35,6 @@ def load(
     return pd.concat(frames, ignore_index=True)
 
 
-def find_runs(path: Location | Sequence[Location]) -> list[Contents]:
-    """Of a folder, a glob or a list of folders."""
-    if not isinstance(path, str | os.PathLike):
-        return [Contents.at(each) for each in path]
-    if _is_one_folder(path):
-        return [Contents.at(path)]
-    pattern = str(local_path(path, "A run's folder"))
-    folders = [name for name in sorted(glob.glob(pattern)) if Path(name, MANIFEST).is_file()]
-    if not folders:
-        raise NoRun(f"{pattern} matches no run.")
-    return find_runs(folders)
-
-
-def _is_one_folder(path: Location | Sequence[Location]) -> bool:
-    if not isinstance(path, str | os.PathLike):
-        return False
-    name = local_path(path, "A run's folder")
-    return os.path.exists(name) or not glob.has_magic(str(name))
-
-
 def _load(run: Contents, columns: Sequence[str] | None, filters: Any) -> pd.DataFrame:
     schema = run.manifest.output_schema
     columns = schema.names if columns is None else list(columns)
@@ -68,7 +43,10 @@ def _load(run: Contents, columns: Sequence[str] | None, filters: Any) -> pd.Data
             raise KeyError(f"The run has no column {name}.{suggest(name, schema.names)}")
     if warning := run.shortfall():
         warnings.warn(warning, stacklevel=3)
-    tables = [_read(part, columns, filters) for part in run.paths]
+    tables = [
+        _read(data, run.storage.root / part_name(shard), columns, filters)
+        for shard, data in run.files()
+    ]
     table = (
         pa.concat_tables(tables) if tables else pa.Table.from_batches([], schema).select(columns)
     )
@@ -81,12 +59,11 @@ def _load(run: Contents, columns: Sequence[str] | None, filters: Any) -> pd.Data
     return frame
 
 
-def _read(part: Path, columns: list[str], filters: Any) -> pa.Table:
+def _read(data: bytes, part: Location, columns: list[str], filters: Any) -> pa.Table:
     try:
-        with part.open("rb") as file:
-            checksums.verify(file)
+        checksums.verify(io.BytesIO(data))
         return pq.read_table(
-            part,
+            pa.BufferReader(data),
             columns=columns,
             filters=filters,
             partitioning=None,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline.base.locations import Location
 from pipeline.store.contents import Contents, differences
 
 LONGEST_NAME = 60
@@ -23,18 +24,21 @@ def run_names(runs: Sequence[Contents]) -> list[str]:
     return distinct_names([run.storage.root for run in runs])
 
 
-def distinct_names(folders: Sequence[Path]) -> list[str]:
+def distinct_names(folders: Sequence[Location]) -> list[str]:
     """The shortest ends of their paths that tell them apart."""
-    return _distinct_ends([folder.resolve() for folder in folders])
+    places = [folder.resolve() if isinstance(folder, Path) else folder for folder in folders]
+    return _distinct_ends([str(place) for place in places])
 
 
 def _shortened(key: str, values: list[Any]) -> list[str]:
     texts = ["null" if value is None else str(value) for value in values]
-    return _distinct_ends([Path(text) for text in texts]) if key in PATH_KEYS else texts
+    return _distinct_ends(texts) if key in PATH_KEYS else texts
 
 
-def _distinct_ends(paths: list[Path]) -> list[str]:
+def _distinct_ends(names: list[str]) -> list[str]:
+    # Not by pathlib, which would take a slash from a URL.
+    paths = [tuple(name.rstrip("/").split("/")) for name in names]
     depth = 1
-    while len({path.parts[-depth:] for path in paths}) < len(set(paths)):
+    while len({path[-depth:] for path in paths}) < len(set(paths)):
         depth += 1
-    return [str(Path(*path.parts[-depth:])) for path in paths]
+    return ["/".join(path[-depth:]) for path in paths]

@@ -3,7 +3,7 @@
 import itertools
 import json
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -28,29 +28,44 @@ class Selection:
             for option, source in sources.items()
             if source is not None
         }
-        self._positions: Container[int] | None = None  # None is every one
-        if best is not None:
-            self._positions = self._best_positions()
-        elif where is not None:
-            self._positions = {position for position, _ in self._matching()}
+        self._needed = {view.names["row_index"], view.names["error_code"]}
+        for expression in self._expressions.values():
+            self._needed.update(expression.names.values())
+        self._best = None if best is None else self._best_positions()
 
     def tables(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        start = 0
-        for table in self._view.tables(columns):
-            yield table if self._positions is None else _kept(table, start, self._positions)
-            start += len(table)
+        if self._best is not None:
+            return self._at_positions(columns, self._best)
+        if "--where" in self._expressions:
+            return self._filtered(columns)
+        return self._view.tables(columns)
 
     def records(self, columns: Sequence[str]) -> Iterator[Record]:
         return itertools.chain.from_iterable(map(self._view.rows, self.tables(columns)))
 
+    def _at_positions(
+        self, columns: Sequence[str], positions: Container[int]
+    ) -> Iterator[pa.Table]:
+        start = 0
+        for table in self._view.tables(columns):
+            yield _kept(table, (start + at in positions for at in range(len(table))))
+            start += len(table)
+
+    def _filtered(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """In one pass, which remembers nothing."""
+        for table in self._view.tables([*self._needed.union(columns)]):
+            rows = self._view.rows(table.select([*self._needed]))
+            yield _kept(table.select(columns), map(self._is_wanted, rows))
+
+    def _is_wanted(self, row: Record) -> bool:
+        where = self._expressions.get("--where")
+        return where is None or self._evaluated(where.holds, row)
+
     def _matching(self) -> Iterator[tuple[int, Record]]:
         """Each row that `--where` keeps, with its position among all of the run's samples."""
-        columns = {self._view.names["row_index"], self._view.names["error_code"]}
-        for expression in self._expressions.values():
-            columns.update(expression.names.values())
-        rows = itertools.chain.from_iterable(map(self._view.rows, self._view.tables([*columns])))
-        for position, row in enumerate(rows):
-            if "--where" not in self._expressions or self._value("--where", row):
+        tables = self._view.tables([*self._needed])
+        for position, row in enumerate(itertools.chain.from_iterable(map(self._view.rows, tables))):
+            if self._is_wanted(row):
                 yield position, row
 
     def _best_positions(self) -> set[int]:
@@ -58,7 +73,8 @@ class Selection:
         groups = set()
         best: dict[str, tuple[list[float], int]] = {}
         for position, row in self._matching():
-            group = json.dumps(self._value("--per", row), sort_keys=True, default=repr)
+            key = self._evaluated(self._expressions["--per"], row)
+            group = json.dumps(key, sort_keys=True, default=repr)
             groups.add(group)
             rank = None if row[self._view.names["error_code"]] else self._rank(row)
             if rank is not None and (group not in best or rank > best[group][0]):
@@ -75,26 +91,26 @@ class Selection:
 
     def _rank(self, row: Record) -> list[float] | None:
         """A list such as `[score, logprob]` is compared item by item."""
-        value = self._value("--best", row)
+        value = self._evaluated(self._expressions["--best"], row)
         items = value if isinstance(value, list | tuple) else [value]
         numbers = [number for number in map(as_number, items) if number is not None]
         return numbers if numbers and len(numbers) == len(items) else None
 
-    def _value(self, option: str, row: Record) -> Any:
+    def _evaluated(self, expression: Callable[[Record], Any], row: Record) -> Any:
         try:
-            return self._expressions[option](row)
+            return expression(row)
         except RowError as error:
             index = row[self._view.names["row_index"]]
             raise JobError(f"At row {index}, {error.message}.") from None
 
 
-def _kept(table: pa.Table, start: int, positions: Container[int]) -> pa.Table:
+def _kept(table: pa.Table, flags: Iterable[bool]) -> pa.Table:
     """By slices, since `take` does not know every type."""
     pieces = [table.slice(0, 0)]
-    for is_kept, stretch in itertools.groupby(
-        range(len(table)), lambda at: start + at in positions
-    ):
-        offsets = list(stretch)
+    start = 0
+    for is_kept, stretch in itertools.groupby(flags):
+        length = len(list(stretch))
         if is_kept:
-            pieces.append(table.slice(offsets[0], len(offsets)))
+            pieces.append(table.slice(start, length))
+        start += length
     return pa.concat_tables(pieces).combine_chunks()

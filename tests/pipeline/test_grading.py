@@ -37,7 +37,7 @@ def graded(rows, gold, task="generate", choices=(), **keys):
         output_schema=pa.schema(dict.fromkeys(records[0], pa.null())),
         carried={"answer": "answer"},
     )
-    return Grading(Eval(**keys), manifest).grade(records)
+    return Grading(Eval(**keys), manifest).grade(lambda: records)
 
 
 def verdict(grader, text, gold, **keys):
