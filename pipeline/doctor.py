@@ -14,7 +14,14 @@ from pathlib import Path
 
 import psutil
 
-from engine import allowed_cores, describe_driver, describe_kernels, gib, usable_cores, usable_memory
+from engine import (
+    allowed_cores,
+    describe_driver,
+    describe_kernels,
+    gib,
+    usable_cores,
+    usable_memory,
+)
 from pipeline.base.errors import JobError
 from pipeline.base.locations import BucketUrl, Location, location
 from pipeline.cli.exits import exit_status
@@ -125,7 +132,7 @@ def _try_to_publish(path: Path) -> str:
         with tempfile.TemporaryDirectory(dir=_nearest_folder(path), prefix=".") as trial:
             disk = Disk(Path(trial))
             disk.publish("trial", b"linked")
-            disk.publish("trial", b"renamed", replace=True)
+            disk.put("trial", b"renamed")
     except OSError as error:
         return f"cannot hold a run, which needs to write files and hard links: {error.strerror}"
     return "hard links work"

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from pipeline.base.errors import JobError
 from pipeline.config.schema import Task
+from pipeline.grading.thoughts import Thoughts
 from pipeline.prompts.expressions import Expression
 from pipeline.sources.source import match_column
 from pipeline.store.manifest import Manifest
@@ -31,10 +32,16 @@ class Fields:
         self.wanted.update(columns)
 
     def graded(self, source: str | None) -> Field:
-        """What `eval.column` names, or else the completion."""
+        """What `eval.column` names, or else the completion. An unfinished thought is no answer."""
         if not source:
             self.require_completion("Give eval.column, as in eval.column=predicted_label.")
-        return self.result(source or "completion", "eval.column")
+        source = source or "completion"
+        field = self.result(source, "eval.column")
+        if self._by_own_name.get(source) != "completion":
+            return field
+        thoughts = Thoughts(self._manifest)
+        self.read(*thoughts.columns)
+        return lambda record: "" if thoughts.is_unfinished(record) else field(record)
 
     def require_completion(self, advice: str) -> None:
         if Task(self._manifest.config["task"]["name"]).pools:

@@ -50,6 +50,7 @@ class Manifest(BaseModel, frozen=True):
     chat: bool
     batch: bool = False  # the input is an OpenAI Batch file
     has_images: bool | None = None  # None in a run that began before this was recorded
+    opens_thought: bool = False  # the chat template or a prefill begins the reasoning
     input_schema: Schema
     json_columns: list[str]
     output_schema: Schema

@@ -72,6 +72,15 @@ def test_scoring_and_choosing(llm):
     assert list(scored.logprob) == list(chosen.choice_logprobs[0])
 
 
+def test_its_keys_go_to_the_tasks_that_use_them(llm, tiny):
+    choices = {"choices": ["y", "z"]}
+    with LLM(tiny, device="cpu", prompt=choices, **SAMPLED) as both:
+        pd.testing.assert_frame_equal(both.generate(PROMPTS), llm.generate(PROMPTS, **SAMPLED))
+        pd.testing.assert_frame_equal(both.choose(["x"]), llm.choose(["x"], prompt=choices))
+        with pytest.raises(JobError, match="temperature needs task=generate"):
+            both.choose(["x"], temperature=0.8)
+
+
 def test_a_call_with_an_output_is_a_run_with_totals_of_its_own(llm, tmp_path):
     llm.generate(PROMPTS)
     rows = llm.generate(["a"], output=tmp_path / "kept", prompt={"chat": False})

@@ -74,7 +74,7 @@ def test_runs_are_compared_row_by_row(run, jsonl, capsys, caplog):
 def test_a_sweep_ends_with_its_table(run, tiny, jsonl, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(signals, "listen", lambda: None)
     job = [f"model={tiny}", f"data={jsonl(['one two', 'three'])}", f"output={tmp_path}/all"]
-    job += ["task=score", "eval.grader=perplexity", "device=cpu"]
+    job += ["task=score", "device=cpu"]
     assert run_command.main(["-m", *job, "dtype=float32,bfloat16"]) == 0
     assert "against dtype=float32" in capsys.readouterr().out
     found = pipeline.evaluate(f"{tmp_path}/all/*").runs[0]
@@ -84,6 +84,25 @@ def test_a_sweep_ends_with_its_table(run, tiny, jsonl, tmp_path, capsys, monkeyp
         math.exp(nats / rows.completion_tokens.sum())
     )
     assert found.metrics["bits_per_byte"].value == pytest.approx(nats / math.log(2) / 12)
+
+
+OPENS = "prompt.chat_template={{ messages[0].content }}<think>"
+
+
+@pytest.mark.parametrize(
+    ("keys", "text", "accuracy"),
+    [
+        ([OPENS], "1", 0),
+        ([OPENS, "parse=reasoning"], "1", 0),
+        (["prompt.prefill=<think>"], "1", 0),
+        ([OPENS, "sampling.max_tokens=16"], "2</think>1", 1),
+        ([OPENS, "sampling.regex=1"], "1", 1),
+    ],
+)
+def test_a_thought_that_the_prompt_opened_is_no_answer(run, jsonl, keys, text, accuracy):
+    output = run(*keys, data=jsonl(ROWS[:1]), engine=says(text))
+    assert pipeline.load(output).completion.tolist() == [text]
+    assert pipeline.evaluate(output, grader="number").metrics["accuracy"].value == accuracy
 
 
 def test_choices_need_no_grader(run, jsonl):

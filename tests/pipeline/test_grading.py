@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import threading
 from collections import Counter
 from types import SimpleNamespace
@@ -36,6 +37,8 @@ def graded(rows, gold, task="generate", choices=(), **keys):
         config={"task": {"name": task}, "prompt": {"choices": choices, "choices_column": None}},
         output_schema=pa.schema(dict.fromkeys(records[0], pa.null())),
         carried={"answer": "answer"},
+        settings={},
+        opens_thought=False,
     )
     return Grading(Eval(**keys), manifest).grade(lambda: records)
 
@@ -219,6 +222,55 @@ def test_what_has_no_grade_counts_as_wrong():
     assert values(graded(rows, 7, grader="number", grade_cut_off=True)) == {"accuracy": 0.4}
     with pytest.raises(JobError, match="no gold answer, such as 'Paris'"):
         graded(rows, "Paris", grader="number")
+
+
+def accuracy_of_choosing(picks, golds, choices, **keys):
+    scored = {"choice_logprobs": [-1.0] * len(choices)}
+    pairs = zip(picks, golds, strict=True)
+    rows = [[scored | {"choice_index": pick, "answer": gold}] for pick, gold in pairs]
+    return graded(rows, None, "choose", choices, grader="choice", **keys).score.mean()
+
+
+@pytest.mark.parametrize(
+    ("golds", "picks"),
+    [
+        ([1, 2, 3], [0, 1, 2]),  # 3 is no index
+        ([1.0, 3.0], [0, 2]),
+        ([0, 1, 2], [0, 1, 2]),  # 0 is no choice
+        (["0", "1", "2"], [0, 1, 2]),
+        (["1", "2"], [0, 1]),  # text is the choice's own
+        ([True, False], [1, 0]),
+    ],
+)
+def test_gold_numbers_are_read_as_their_whole_column_allows(golds, picks):
+    assert accuracy_of_choosing(picks, golds, ["1", "2", "3"]) == 1
+
+
+def test_gold_numbers_that_fit_both_readings_need_a_word():
+    job = [0, 1], [1, 2], ["1", "2", "3"]
+    with pytest.raises(JobError, match="At row 0, the gold answer 1 may be") as caught:
+        accuracy_of_choosing(*job)
+    as_choice, as_index = re.findall("'eval.answer_column=(.*?)'", str(caught.value))
+    assert accuracy_of_choosing(*job, answer_column=as_choice) == 1
+    assert accuracy_of_choosing([1, 2], *job[1:], answer_column=as_index) == 1
+    assert accuracy_of_choosing([1, 0], [1, 0], ["0", "1"]) == 1  # the readings agree
+
+
+def half_marks(completion, row):
+    return 0.5
+
+
+@pytest.mark.parametrize(
+    ("keys", "warning"),
+    [
+        ({"grader": "mean", "column": "completion", "answer_column": "answer"}, "answer_column"),
+        ({"grader": "mean", "k": (1,)}, "no use for eval.k"),
+        ({"grader": f"{__name__}:half_marks", "k": (1,)}, "eval.k is not used"),
+    ],
+)
+def test_a_key_that_a_mean_does_not_use_is_named(caplog, keys, warning):
+    assert graded([["0.5"]], 3, **keys).score.tolist() == [0.5]
+    assert warning in caplog.text
 
 
 def test_normalising_by_length_can_change_the_choice():

@@ -46,7 +46,9 @@ def forecast(config: Config) -> Iterator[str]:
     yield from survey.describe(task, prompts)
     if config.prompt.has_turns:
         yield "These figures are of each conversation's first turn."
-    memory = forecast_memory(config, files.checkpoint, survey.longest, prompts.has_images)
+    memory = forecast_memory(
+        config, files.checkpoint, survey.longest, prompts.has_images, files.draft
+    )
     yield from memory.lines
     yield from survey.warnings()
     problems = [problem for problem in (survey.verdict(), memory.problem) if problem]
