@@ -61,8 +61,9 @@ def desk(run, tiny, roomy, pooled, jsonl, tmp_path, monkeypatch):
     (tmp_path / SMOL).parent.mkdir()
     for name in (SMOL, "Qwen/Qwen2.5-1.5B-Instruct", "Qwen/Qwen2.5-7B-Instruct"):
         (tmp_path / name).symlink_to(roomy)
-    for name in ("Qwen/Qwen3-0.6B", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-32B", "checkpoint"):
-        (tmp_path / name).symlink_to(tiny)
+    for name in ("Qwen2.5-0.5B-Instruct", "Qwen3-0.6B", "Qwen3-1.7B", "Qwen3-32B"):
+        (tmp_path / "Qwen" / name).symlink_to(tiny)
+    (tmp_path / "checkpoint").symlink_to(tiny)
     for owner in pooled.iterdir():
         (tmp_path / owner.name).symlink_to(owner)
     jsonl(["Why?", "How?"], "questions.jsonl")
