@@ -1,4 +1,4 @@
-"""URLs that carry a password, a token or a signature. Only requests may see those."""
+"""What a signed URL names. To show or store one, use `redacted`, which hides more."""
 
 import re
 from urllib.parse import unquote
@@ -34,14 +34,6 @@ def without_secrets(name: str) -> str:
         terms = [term for term in terms if not _signs(_key(term))]
     rest = f"?{'&'.join(terms)}" if terms else ""
     return f"{scheme}{place}{rest}{fragment or ''}"
-
-
-def scrubbed(text: str, url: str) -> str:
-    """A library's message without the secrets of `url`, however it has spelled them."""
-    if without_secrets(url) == url:
-        return text
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"\?[^\s'\"]+", "", text)
 
 
 def _key(term: str) -> str:

@@ -45,8 +45,10 @@ def _has_images(plan: PromptPlan, source: Source, columns: Columns, rows: int) -
         return True
     if not plan.column or not (plan.batch or _may_have_parts(columns, plan.column)):
         return False
+    wanted = sorted(plan.columns)
+    columns = columns.only(wanted)
     for start in range(0, rows, ROWS_AT_A_TIME):
-        read = source.read(start, min(start + ROWS_AT_A_TIME, rows), columns, sorted(plan.columns))
+        read = source.read(start, min(start + ROWS_AT_A_TIME, rows), columns, wanted)
         if any(_has_image_part(_prompt_of(plan, row)) for row in read.values):
             return True
     return False

@@ -72,8 +72,8 @@ class Input:
         self.earlier = earlier
         self._source = source
         self._manifest = manifest
-        self._columns = job.inputs
         self._wanted = wanted_columns(job.config, job.prompts, job.inputs)
+        self._columns = job.inputs.only([*self._wanted, *job.outputs.carried.values()])
         self._has_images = job.prompts.has_images
         self._data_watch = data_watch
         self._model_watch = model_watch

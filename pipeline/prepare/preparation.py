@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from pipeline.base.errors import JobError
 from pipeline.base.fingerprints import Fingerprints
+from pipeline.base.redaction import redacted_keys
 from pipeline.config.legacy import under_format
 from pipeline.config.schema import DEFAULTS, Config
 from pipeline.environment.process import find_function
@@ -36,6 +37,7 @@ from pipeline.prompts.fewshot import open_examples
 from pipeline.prompts.plan import PromptPlan, read_template
 from pipeline.sources.format_1 import warn_if_read_otherwise
 from pipeline.sources.opening import open_source
+from pipeline.sources.remote_files import BY_ETAG, write_pins
 from pipeline.sources.source import Columns, Source
 from pipeline.sources.watch import DataWatch
 from pipeline.store.manifest import (
@@ -94,7 +96,8 @@ class Preparation:
         self._config = config
         self._commits = _pinned(config, self._manifest) if self._manifest else {}
         self._template = read_template(config.prompt)
-        self._source = open_source(config, self._template, self._commits.get("data"))
+        known_files = self._manifest.files if self._manifest else {}
+        self._source = open_source(config, self._template, self._commits.get("data"), known_files)
         self._watch = DataWatch(self._source, storage.root)
         self._examples = open_examples(config, self._template, self._commits.get("fewshot"))
         self.earlier = EarlierRuns(config.reuse)
@@ -157,8 +160,9 @@ class Preparation:
             return plan_images(prompts, files, self._source, inputs, scan.rows, self._manifest)
 
     def _input_fingerprints(self, prompts: PromptPlan, hashes: Fingerprints) -> dict[str, Any]:
+        by_content = self._manifest is not None and not _by_etag(self._manifest.fingerprints)
         return {
-            "data": self._watch.fingerprint(hashes),
+            "data": self._watch.fingerprint(hashes, by_content),
             "prompt.template": self._template,
             "fewshot": prompts.shots and xxhash.xxh3_128_hexdigest(repr(prompts.shots).encode()),
         }
@@ -181,7 +185,7 @@ class Preparation:
             settings=self._config.settings(),
             fingerprints=fingerprints,
             commits={name: commit for name, commit in commits.items() if commit},
-            files=hashes.known,
+            files=hashes.known | write_pins(self._source.files, self._source.row_counts),
             versions=_versions(),
             dtype=dtype,
             model_impl=files.checkpoint.model_impl,
@@ -230,8 +234,9 @@ class Preparation:
         model = files.describe({}, config.dtype)
         task = task_class(config)(config, model, prompts, files.tokenizer)
         wanted = wanted_columns(config, prompts, inputs)
+        columns = inputs.only(wanted)
         for index in range(count):
-            rows = source.read(index, index + 1, inputs, wanted)
+            rows = source.read(index, index + 1, columns, wanted)
             samples, records = task.start(index, rows.values[0], source.folder_of(index))
             if samples or not records:  # `where` leaves it out
                 return
@@ -255,7 +260,7 @@ class Preparation:
         if (model_impl := config.engine.model_impl) not in ("auto", manifest.model_impl):
             changes.append(f"engine.model_impl was {manifest.model_impl} and is now {model_impl}")
         changes += [
-            f"{name} has other content than before"
+            _other_content(name, manifest, fingerprints)
             for name, fingerprint in fingerprints.items()
             if fingerprint != manifest.fingerprints.get(name)
         ]
@@ -277,11 +282,24 @@ def _inputs(manifest: Manifest) -> Columns:
     return Columns(manifest.input_schema, frozenset(manifest.json_columns))
 
 
+def _by_etag(fingerprints: dict[str, Any]) -> bool:
+    """Whether the data is known by its ETags, and not by its content."""
+    return (fingerprints["data"] or "").startswith(BY_ETAG)
+
+
+def _other_content(name: str, manifest: Manifest, fingerprints: dict[str, Any]) -> str:
+    if name == "data" and _by_etag(manifest.fingerprints) and not _by_etag(fingerprints):
+        before = manifest.settings["data"]
+        return f"data was streamed from {before}, and a copy cannot be checked against its ETags"
+    return f"{name} has other content than before"
+
+
 def _pinned(config: Config, manifest: Manifest) -> dict[str, str]:
     """The commits that the run began with, for whatever is still named in the same way."""
     now = config.settings()
+    before = redacted_keys(manifest.settings)  # an earlier release stored a URL whole
     return {
         name: commit
         for name, commit in manifest.commits.items()
-        if all(now.get(key) == manifest.settings.get(key) for key in LOCATIONS[name])
+        if all(now.get(key) == before.get(key) for key in LOCATIONS[name])
     }

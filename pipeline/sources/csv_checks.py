@@ -3,12 +3,12 @@
 import itertools
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from pipeline.base.errors import JobError
 from pipeline.sources.compression import suffix_of
 from pipeline.sources.csv_header import NO_DELIMITER, filled
 from pipeline.sources.csv_records import CsvRecord
+from pipeline.sources.remote_files import DataFile
 from pipeline.sources.source import has_column
 from pipeline.sources.text import BOM, Reading
 
@@ -20,7 +20,7 @@ WORD = re.compile(r"\s*[^\W\d]\w{0,39}\s*", re.ASCII)
 SAMPLED_ROWS = 20
 
 
-def checked(records: Iterator[CsvRecord], path: Path, reading: Reading) -> Iterator[CsvRecord]:
+def checked(records: Iterator[CsvRecord], path: DataFile, reading: Reading) -> Iterator[CsvRecord]:
     """The same records, of which the first is the header if the file has one."""
     first = next(records, None)
     if first is None:
@@ -48,7 +48,7 @@ def checked(records: Iterator[CsvRecord], path: Path, reading: Reading) -> Itera
 
 
 def _check_header(
-    header: CsvRecord, below: Iterator[CsvRecord], path: Path, reading: Reading
+    header: CsvRecord, below: Iterator[CsvRecord], path: DataFile, reading: Reading
 ) -> None:
     """A header that names nothing which the job knows may be the first row of a file with none."""
     if has_column(header.cells, reading.names.union(reading.spellings)):
@@ -74,7 +74,7 @@ def _is_word(record: CsvRecord) -> bool:
 
 
 def _check_delimiter(
-    first: CsvRecord, below: Iterator[CsvRecord], path: Path, reading: Reading
+    first: CsvRecord, below: Iterator[CsvRecord], path: DataFile, reading: Reading
 ) -> None:
     """With no header, a comma in the first prompt would cut all prompts at theirs."""
     if reading.csv.delimiter or len(first.cells) == 1:
@@ -88,7 +88,7 @@ def _check_delimiter(
         )
 
 
-def _check_spaces(record: CsvRecord, path: Path) -> None:
+def _check_spaces(record: CsvRecord, path: DataFile) -> None:
     """After a space, a quote opens nothing: the cell keeps it, and ends at the next delimiter."""
     if record.skips_spaces or ' "' not in record.text:
         return
@@ -101,7 +101,7 @@ def _check_spaces(record: CsvRecord, path: Path) -> None:
             )
 
 
-def _check_fence(record: CsvRecord, path: Path) -> None:
+def _check_fence(record: CsvRecord, path: DataFile) -> None:
     """The opening one passes for a title, but the closing one would be a row."""
     if record.text.strip() == "```":
         raise JobError(
@@ -110,7 +110,7 @@ def _check_fence(record: CsvRecord, path: Path) -> None:
         )
 
 
-def _check_quotes(record: CsvRecord, width: int, path: Path, reading: Reading) -> None:
+def _check_quotes(record: CsvRecord, width: int, path: DataFile, reading: Reading) -> None:
     """Two stray quotes make one cell of all that lies between them."""
     # Only a writer that means its quotes doubles them.
     if '"' not in record.text or '""' in record.text:
@@ -136,7 +136,9 @@ def _check_quotes(record: CsvRecord, width: int, path: Path, reading: Reading) -
         reading.warn_once(path, "quotes", f"{problem} They are taken to enclose one cell.")
 
 
-def _check_repeat(record: CsvRecord, names: frozenset[str], path: Path, reading: Reading) -> None:
+def _check_repeat(
+    record: CsvRecord, names: frozenset[str], path: DataFile, reading: Reading
+) -> None:
     """`cat` keeps the header of each file, and their columns need not be the same."""
     cells = set(filter(None, map(_as_name, record.cells)))
     has_every_name = names <= cells and not all(name.isdigit() for name in names)

@@ -4,22 +4,22 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 from pipeline.base.errors import JobError, RowError
 from pipeline.sources.csv_checks import checked
 from pipeline.sources.csv_header import filled
 from pipeline.sources.csv_records import CsvRecord, split_csv
+from pipeline.sources.remote_files import DataFile
 from pipeline.sources.source import Row
 from pipeline.sources.text import Reading, Record
 
 
-def read_csv(path: Path, reading: Reading) -> Iterator[Record]:
+def read_csv(path: DataFile, reading: Reading) -> Iterator[Record]:
     records = split_csv(path, reading, reading.csv.skip_spaces)
     return csv_rows(checked(records, path, reading), path, reading)
 
 
-def csv_rows(records: Iterator[CsvRecord], path: Path, reading: Reading) -> Iterator[Record]:
+def csv_rows(records: Iterator[CsvRecord], path: DataFile, reading: Reading) -> Iterator[Record]:
     first = next(records, None)
     if first is None:
         return
@@ -35,7 +35,7 @@ def csv_rows(records: Iterator[CsvRecord], path: Path, reading: Reading) -> Iter
         yield len(record.text), partial(_parse_cells, names, width, record.cells, path, record.line)
 
 
-def _column_names(header: list[str], path: Path, line: int, reading: Reading) -> list[str]:
+def _column_names(header: list[str], path: DataFile, line: int, reading: Reading) -> list[str]:
     names = [cell.strip() or f"column_{index + 1}" for index, cell in enumerate(header)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise JobError(
@@ -52,7 +52,7 @@ def _column_names(header: list[str], path: Path, line: int, reading: Reading) ->
     ]
 
 
-def _parse_cells(names: list[str], width: int, cells: list[str], path: Path, line: int) -> Row:
+def _parse_cells(names: list[str], width: int, cells: list[str], path: DataFile, line: int) -> Row:
     """Columns beyond `width` have no name. Unless one has text, it is a spreadsheet's padding."""
     if filled(cells[len(names) :]):
         problem = f"has {len(cells)} cells under a header of {len(names)}; quote any delimiters"

@@ -4,10 +4,10 @@ import csv
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from pipeline.base.errors import JobError
 from pipeline.sources.compression import suffix_of
+from pipeline.sources.remote_files import DataFile
 from pipeline.sources.text import Reading
 
 DELIMITERS = ",;\t|"
@@ -48,7 +48,7 @@ def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_header(head: list[str], path: Path, reading: Reading) -> tuple[str, int]:
+def find_header(head: list[str], path: DataFile, reading: Reading) -> tuple[str, int]:
     """The delimiter, and the line of `head` on which the header starts, from 1."""
     given = reading.csv
     headers = [
@@ -84,7 +84,7 @@ def _headers(head: list[str], delimiter: str, quoting: int) -> Iterator[Header]:
         yield Header(delimiter, line, records[at], records[:at], records[at + 1 :], after_blank)
 
 
-def _by_names(headers: list[Header], path: Path, names: frozenset[str]) -> Header | None:
+def _by_names(headers: list[Header], path: DataFile, names: frozenset[str]) -> Header | None:
     """The first record that has a column which the job asks for."""
     named = [header for header in headers if header.count(names)]
     if not named:
@@ -97,7 +97,7 @@ def _by_names(headers: list[Header], path: Path, names: frozenset[str]) -> Heade
     return best
 
 
-def _by_shape(headers: list[Header], path: Path) -> Header:
+def _by_shape(headers: list[Header], path: DataFile) -> Header:
     firsts = [header for header in headers if not header.above]
     best = max(firsts, key=lambda h: (h.heads_a_table, len(h.cells) > 1, h.agreement))
     rivals = [h for h in firsts if h.heads_a_table and h.agreement == best.agreement]
@@ -119,7 +119,7 @@ def _by_shape(headers: list[Header], path: Path) -> Header:
     return best
 
 
-def _unclear(path: Path, first: int, other: Header) -> JobError:
+def _unclear(path: DataFile, first: int, other: Header) -> JobError:
     text = other.delimiter.join(other.cells)[:60]
     return JobError(
         f"{path}: line {first} may be the header, or a title above line {other.line}, {text!r}. "

@@ -3,11 +3,11 @@
 import csv
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.base.errors import JobError
 from pipeline.sources.csv_header import filled, find_header
+from pipeline.sources.remote_files import DataFile
 from pipeline.sources.source import MAX_ROW, too_large
 from pipeline.sources.text import Reading, decoded_lines, open_text
 
@@ -23,7 +23,7 @@ class CsvRecord(NamedTuple):
     skips_spaces: bool
 
 
-def split_csv(path: Path, reading: Reading, skip_spaces: bool | None) -> Iterator[CsvRecord]:
+def split_csv(path: DataFile, reading: Reading, skip_spaces: bool | None) -> Iterator[CsvRecord]:
     """The records that are not blank. If `skip_spaces` is None, the header decides."""
     csv.field_size_limit(2 * MAX_ROW)
     given = reading.csv
@@ -66,7 +66,12 @@ def _is_spaced(head: list[str], delimiter: str) -> bool:
 
 
 def _records(
-    lines: Iterable[str], first: int, path: Path, delimiter: str, quoting: int, skip_spaces: bool
+    lines: Iterable[str],
+    first: int,
+    path: DataFile,
+    delimiter: str,
+    quoting: int,
+    skip_spaces: bool,
 ) -> Iterator[CsvRecord]:
     taken = _TakenLines(lines, path, first)
     reader = csv.reader(
@@ -92,7 +97,7 @@ def _records(
 class _TakenLines:
     """Feeds `csv.reader`, and keeps the lines of the record that it is at."""
 
-    def __init__(self, lines: Iterable[str], path: Path, first: int) -> None:
+    def __init__(self, lines: Iterable[str], path: DataFile, first: int) -> None:
         self.first = first
         self.lines: list[str] = []
         self._size = 0

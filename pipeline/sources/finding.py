@@ -12,6 +12,7 @@ from typing import TypeVar
 from pipeline.base.errors import JobError, suggest
 from pipeline.sources.compression import suffix_of
 from pipeline.sources.records import READERS
+from pipeline.sources.remote_files import DataFile, RemoteFile
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ POINTERS = {  # how the small file starts that stands in for one that was not fe
     b"version https://git-lfs.github.com/spec/": ("Git LFS", "git lfs pull"),
     b"/annex/objects/": ("git-annex", "git annex get"),
 }
+POINTER_BYTES = 1024  # at most
 Name = TypeVar("Name", bound=PurePath)
 
 
@@ -46,8 +48,10 @@ def root_of(data: str) -> Path:
     return path.absolute()
 
 
-def refuse_pointers(files: Sequence[Path]) -> None:
+def refuse_pointers(files: Sequence[DataFile]) -> None:
     for path in files:
+        if isinstance(path, RemoteFile) and path.pin.size > POINTER_BYTES:
+            continue
         with contextlib.suppress(OSError), path.open("rb") as file:  # its reader names that error
             start = file.read(64)
             for mark, (tool, command) in POINTERS.items():

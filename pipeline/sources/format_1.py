@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import IO, Any
 
 import pyarrow as pa
@@ -15,6 +15,7 @@ from pipeline.sources.csv_files import csv_rows
 from pipeline.sources.csv_records import split_csv
 from pipeline.sources.json_files import json_records
 from pipeline.sources.partitions import Partition
+from pipeline.sources.remote_files import DataFile
 from pipeline.sources.rules import STREAMING, Rules
 from pipeline.sources.source import Columns, Source
 from pipeline.sources.text import Reading, Record, text_lines, text_rows
@@ -24,15 +25,15 @@ COMPARED_BYTES = 1 << 24  # from the start of the data, on every launch
 COMPARED_ROWS = 256  # at a time
 
 
-def _read_csv(path: Path, reading: Reading) -> Iterator[Record]:
+def _read_csv(path: DataFile, reading: Reading) -> Iterator[Record]:
     return csv_rows(split_csv(path, reading, skip_spaces=False), path, reading)
 
 
-def _read_json(path: Path, reading: Reading) -> Iterator[Record]:
+def _read_json(path: DataFile, reading: Reading) -> Iterator[Record]:
     return json_records(path, reading, line_prefix="")
 
 
-def _read_lines(path: Path, reading: Reading) -> Iterator[Record]:
+def _read_lines(path: DataFile, reading: Reading) -> Iterator[Record]:
     return text_rows(text_lines(path, reading))
 
 
@@ -43,10 +44,10 @@ class Format1Rules(Rules):
         ".txt": _read_lines,
     }
 
-    def check_files(self, files: Sequence[Path]) -> None:
+    def check_files(self, files: Sequence[DataFile]) -> None:
         pass
 
-    def open_parquet(self, file: IO[bytes], verified: bool) -> pq.ParquetFile:
+    def open_parquet(self, file: IO[bytes], verify: bool) -> pq.ParquetFile:
         return pq.ParquetFile(file, **STREAMING)
 
     def partition(self, folder: PurePath) -> Partition:
@@ -58,7 +59,9 @@ class Format1Rules(Rules):
     def values(
         self, pieces: Sequence[pa.Table], joined: pa.Table, names: Sequence[str]
     ) -> list[dict[str, Any]]:
-        rows = joined.select(names).to_pylist() if names else [{} for _ in range(len(joined))]
+        if not names:
+            return [{} for piece in pieces for _ in range(len(piece))]
+        rows = joined.select(names).to_pylist()
         for name in names:
             kind = joined.schema.field(name).type
             if "arrow.json" in str(kind):

@@ -1,7 +1,7 @@
 """Datasets of the `datasets` library: saved in a folder, or streamed from the Hub."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,10 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 from pipeline.base.drafts import replacing
 from pipeline.base.errors import JobError
+from pipeline.sources.parquet import ParquetSource
 from pipeline.sources.rules import Rules
 from pipeline.sources.staging import digest, staging_folder
-from pipeline.sources.tables import BATCH_ROWS, ParquetSource, TableSource, join_tables
+from pipeline.sources.tables import BATCH_ROWS, TableSource, join_tables
 
 
 class SavedDataset(TableSource):
@@ -33,7 +34,7 @@ class SavedDataset(TableSource):
         self._dataset = loaded.with_format("arrow")
         self.files = [Path(file["filename"]) for file in loaded.cache_files]
 
-    def batches(self, start: int) -> Iterator[tuple[int, pa.Table]]:
+    def batches(self, start: int, names: Sequence[str] | None) -> Iterator[tuple[int, pa.Table]]:
         for first in range(start, len(self._dataset), BATCH_ROWS):
             yield first, self._dataset[first : first + BATCH_ROWS]
 
@@ -53,7 +54,7 @@ class HubDataset(TableSource):
             raise JobError(_explain(error, name)) from None
         self._dataset = _choose_split(splits, split, name).with_format("arrow")
 
-    def batches(self, start: int) -> Iterator[tuple[int, pa.Table]]:
+    def batches(self, start: int, names: Sequence[str] | None) -> Iterator[tuple[int, pa.Table]]:
         first = 0
         try:
             for table in self._dataset.iter(BATCH_ROWS):
@@ -70,7 +71,7 @@ class HubDataset(TableSource):
                 pass
             schema = self.scanned_columns().schema
             with replacing(target) as draft, pq.ParquetWriter(draft, schema) as writer:
-                for _, table in self.batches(0):
+                for _, table in self.batches(0, None):
                     writer.write_table(join_tables([table], schema))
         (self._staged / digest(self._revision)).write_text(str(self.commit))
 

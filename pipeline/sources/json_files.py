@@ -5,13 +5,13 @@ import json
 import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, TextIO
 
 from pipeline.base import json_text
 from pipeline.base.errors import JobError, RowError
 from pipeline.sources.compression import suffix_of
 from pipeline.sources.json_tables import find_table
+from pipeline.sources.remote_files import DataFile
 from pipeline.sources.source import MAX_ROW, Row, TooLarge, too_large
 from pipeline.sources.text import BOM, Reading, Record, bounded_lines, open_text
 
@@ -23,14 +23,14 @@ AFTER_ITEM = re.compile(r"\s*[,\]]")
 AFTER_OBJECT = re.compile("")
 
 
-def read_json(path: Path, reading: Reading) -> Iterator[Record]:
+def read_json(path: DataFile, reading: Reading) -> Iterator[Record]:
     records = json_records(path, reading, line_prefix=BOM)
     try:
         head = list(itertools.islice(records, 1))
     except TooLarge as error:
         raise JobError(f"{error} If it is a whole table, save that as JSON Lines.") from None
     head += itertools.islice(records, 1)
-    if len(head) == 1 and not ARRAY.match(_start(path, reading)):
+    if len(head) == 1 and reading.finds_tables and not ARRAY.match(_start(path, reading)):
         size, parse = head[0]
         rows = _table_rows(parse(), path, reading)
         if rows is not None:
@@ -41,7 +41,7 @@ def read_json(path: Path, reading: Reading) -> Iterator[Record]:
     yield from records
 
 
-def json_records(path: Path, reading: Reading, line_prefix: str) -> Iterator[Record]:
+def json_records(path: DataFile, reading: Reading, line_prefix: str) -> Iterator[Record]:
     """By how the file starts, whatever its name says. `line_prefix` is dropped where it occurs."""
     start = _start(path, reading)
     array = bool(ARRAY.match(start))
@@ -55,12 +55,12 @@ def json_records(path: Path, reading: Reading, line_prefix: str) -> Iterator[Rec
                 yield len(text), partial(_parse_json, text, place, array)
 
 
-def _start(path: Path, reading: Reading) -> str:
+def _start(path: DataFile, reading: Reading) -> str:
     with open_text(path, reading.encoding) as file:
         return file.read(WINDOW)
 
 
-def _table_rows(value: Row, path: Path, reading: Reading) -> list[dict[str, Any]] | None:
+def _table_rows(value: Row, path: DataFile, reading: Reading) -> list[dict[str, Any]] | None:
     """The rows in a file's only object, unless that is one row."""
     table = None if isinstance(value, RowError) else find_table(value, reading.names)
     if table is None:
@@ -76,7 +76,7 @@ def _table_rows(value: Row, path: Path, reading: Reading) -> list[dict[str, Any]
     return None
 
 
-def _items(file: TextIO, path: Path, array: bool) -> Iterator[str]:
+def _items(file: TextIO, path: DataFile, array: bool) -> Iterator[str]:
     """The text of each, with only a window of the file in memory."""
     decoder = json.JSONDecoder(parse_int=str)  # it only finds ends, and `int` refuses long numbers
     ending = AFTER_ITEM if array else AFTER_OBJECT

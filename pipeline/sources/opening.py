@@ -4,20 +4,27 @@ import enum
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePath
+from typing import Any, TypeVar
 
 from pipeline.base.errors import JobError
+from pipeline.base.locations import BUCKET_URL, location
+from pipeline.base.redaction import redacted
 from pipeline.config import bundled
 from pipeline.config.schema import Config
 from pipeline.sources.compression import suffix_of
 from pipeline.sources.finding import SUFFIXES, find_files, root_of
 from pipeline.sources.format_1 import Format1Rules
+from pipeline.sources.parquet import ParquetSource
 from pipeline.sources.records import RecordSource
+from pipeline.sources.remote_files import DataFile, Pin, read_pins
 from pipeline.sources.rules import Rules
+from pipeline.sources.runs import RunSource, finished_run, part_names
 from pipeline.sources.source import PROMPT_NAMES, Source
-from pipeline.sources.tables import ParquetSource, RunSource
+from pipeline.sources.tables import SAVED_INPUTS
 from pipeline.sources.text import Reading
 
 DATASET_KEYS = ("split", "subset", "data_revision")
+File = TypeVar("File", bound=DataFile)
 
 
 class Kind(enum.Enum):
@@ -28,8 +35,13 @@ class Kind(enum.Enum):
     FILES = "files"
 
 
-def open_source(config: Config, template: str | None = None, commit: str | None = None) -> Source:
-    """`commit` pins remote data to what a run began with."""
+def open_source(
+    config: Config,
+    template: str | None = None,
+    commit: str | None = None,
+    known_files: Mapping[str, list[Any]] | None = None,
+) -> Source:
+    """`commit` and `known_files`, from a manifest, keep remote data to what its run began with."""
     data = str(bundled.SAMPLE) if config.data is None else config.data.removeprefix("file://")
     if not data:
         raise JobError("data is empty. Give a file, a folder, a glob, a URL or a Hub dataset.")
@@ -44,12 +56,8 @@ def open_source(config: Config, template: str | None = None, commit: str | None 
     # `datasets` and aiohttp are slow to import, so only those who need them do.
     match kind:
         case Kind.URL:
-            from pipeline.sources.urls import fetch_files
-
-            copies, commit = fetch_files(data, commit)
-            source = _open_files(copies, config, template, rules)
-            source.commit = commit
-            return source
+            pins = read_pins(known_files) if commit and known_files else {}
+            return _open_url(data, config, template, rules, commit, pins)
         case Kind.SAVED:
             from pipeline.sources.hub import SavedDataset
 
@@ -60,7 +68,8 @@ def open_source(config: Config, template: str | None = None, commit: str | None 
             revision = commit or config.data_revision
             return open_hub_dataset(data, config.subset, config.split, revision, rules)
         case Kind.RUN:
-            return RunSource(path, rules)
+            run = finished_run(path)
+            return RunSource(run, [path / name for name in part_names(run)], rules)
         case Kind.FILES:
             root = root_of(data)
             folders = {file: file.relative_to(root).parent for file in found}
@@ -78,7 +87,7 @@ def dataset_keys(data: str) -> set[str]:
 
 
 def _kind_of(data: str) -> Kind:
-    if re.match(r"\w+://", data):
+    if re.match(r"\w+://", data) or BUCKET_URL.fullmatch(data):
         return Kind.URL
     path = Path(data).expanduser()
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
@@ -89,18 +98,52 @@ def _kind_of(data: str) -> Kind:
     return Kind.HUB if hub_like and not path.exists() else Kind.FILES
 
 
+def _open_url(
+    url: str,
+    config: Config,
+    template: str | None,
+    rules: Rules,
+    commit: str | None,
+    pins: Mapping[str, Pin],
+) -> Source:
+    from pipeline.sources import downloads, streaming
+
+    listing = streaming.find_streamed(url, commit, config.download)
+    if listing is None:
+        copies, commit = downloads.fetch_files(url, commit)
+        source = _open_files(copies, config, template, rules)
+        source.commit = commit
+        return source
+
+    files = streaming.pinned_files(listing, pins) if pins else None
+    if listing.is_run:
+        run = finished_run(location(url, "data"))
+        files = files or streaming.choose_parts(listing, part_names(run))
+        source = RunSource(run, files, rules)
+    else:
+        files = files or streaming.choose_files(url, listing)
+        depth = len(listing.root.parts)
+        folders = {file: PurePath(*file.path.parent.parts[depth:]) for file in files}
+        source = _open_files(folders, config, template, rules)
+    source.commit = streaming.fingerprint_of(files, listing.is_run)
+    source.row_counts = {file: file.pin.rows for file in files if file.pin.rows is not None}
+    return source
+
+
 def _open_files(
-    folders: Mapping[Path, PurePath], config: Config, template: str | None, rules: Rules
+    folders: Mapping[File, PurePath], config: Config, template: str | None, rules: Rules
 ) -> Source:
     """`folders` has each file's folder, as seen from the root of the data."""
     files = list(folders)
     rules.check_files(files)
     parquet = [file for file in files if suffix_of(file) == ".parquet"]
     if not parquet:
-        reading = Reading(config.encoding, config.csv, _asked(config, template))
+        given_as_rows = isinstance(files[0], Path) and files[0].parent.name == SAVED_INPUTS
+        reading = Reading(config.encoding, config.csv, _asked(config, template), not given_as_rows)
         return RecordSource(files, reading, rules.readers)
     if parquet != files:
-        raise JobError(f"data={config.data} mixes Parquet with other formats. Use a glob.")
+        data = redacted(str(config.data))
+        raise JobError(f"data={data} mixes Parquet with other formats. Use a glob.")
     return ParquetSource(files, rules, [rules.partition(folder) for folder in folders.values()])
 
 

@@ -1,7 +1,7 @@
 """The steps in reading data that a run's format settles. format_1.py has the earlier ones."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import IO, Any
 
 import pyarrow as pa
@@ -11,9 +11,11 @@ from pipeline.sources.arrow_values import ArrowValues
 from pipeline.sources.finding import refuse_pointers
 from pipeline.sources.partitions import Partition, partition_of
 from pipeline.sources.records import READERS
+from pipeline.sources.remote_files import DataFile
 from pipeline.sources.text import Reader
 from pipeline.store import checksums
 from pipeline.store.manifest import Manifest
+from pipeline.store.view import seen_names
 
 # A small buffer, or each row group would be read whole.
 STREAMING: dict[str, Any] = {"buffer_size": 1 << 20, "pre_buffer": False}
@@ -25,11 +27,11 @@ class Rules:
     def __init__(self) -> None:
         self._values = ArrowValues()
 
-    def check_files(self, files: Sequence[Path]) -> None:
+    def check_files(self, files: Sequence[DataFile]) -> None:
         refuse_pointers(files)
 
-    def open_parquet(self, file: IO[bytes], verified: bool) -> pq.ParquetFile:
-        if not verified:
+    def open_parquet(self, file: IO[bytes], verify: bool) -> pq.ParquetFile:
+        if verify:
             checksums.verify(file)  # type: ignore[arg-type]
         return pq.ParquetFile(file, page_checksum_verification=True, **STREAMING)
 
@@ -55,4 +57,8 @@ class Rules:
     def json_columns(self, manifest: Manifest) -> frozenset[str]:
         """Those of a run's columns that are decoded from JSON text when it is read as data."""
         irregular = set(manifest.json_columns)
-        return frozenset(new for new, name in manifest.carried.items() if name in irregular)
+        columns = {new for new, name in manifest.carried.items() if name in irregular}
+        own = set(manifest.output_schema.names) - manifest.carried.keys()
+        if "conversation" in own:
+            columns.add(seen_names(manifest)["conversation"])
+        return frozenset(columns)

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from pipeline.base.errors import JobError, RowError, suggest
 from pipeline.sources.partitions import Partition
+from pipeline.sources.remote_files import DataFile
 
 Row = dict[str, Any] | RowError
 
@@ -48,6 +49,12 @@ class Columns:
     def spellings_of(self, names: Iterable[str]) -> set[str]:
         """The columns that have one of these names, in any letter case."""
         return {column for name in names for column in self._spellings.get(_folded(name), ())}
+
+    def only(self, names: Iterable[str]) -> "Columns":
+        """These in every spelling, since a row's own settings are found in any letter case."""
+        kept = self.spellings_of(names)
+        schema = pa.schema(field for field in self.schema if field.name in kept)
+        return Columns(schema, self.as_json & kept, self.details & kept)
 
     def texts_and_ids(self, names: Container[str]) -> list[str]:
         """Those of `names` that hold text or lists of integers, which Arrow keeps as they are."""
@@ -123,15 +130,22 @@ def _folded(name: str) -> str:
 class Source(ABC):
     """Read as a stream: once to scan it, then forwards, shard by shard."""
 
-    files: Sequence[Path] = ()  # the content of these identifies a local source
+    files: Sequence[DataFile] = ()  # the content of these identifies a local source
     commit: str | None = None  # and this a remote one
     partitions: Sequence[Partition] = ()  # each file's columns that are in its folders' names
     pattern: str | None = None  # the local path or glob that `files` were found by
-    _folders: dict[int, Path]  # by first row, of the files met so far
+
+    def __init__(self) -> None:
+        self.row_counts: dict[DataFile, int] = {}  # a file that is here can be skipped unread
+        self._folders: dict[int, Path] = {}  # by first row, of the files met so far
 
     def folder_of(self, row: int) -> Path:
         """The folder of the file that holds a row that has been read."""
-        return next(folder for first, folder in reversed(self._folders.items()) if first <= row)
+        return self._folders[max(first for first in self._folders if first <= row)]
+
+    def cheap_start(self, starts: range) -> int:
+        """For a sample that may begin at any of these rows: where the least must be fetched."""
+        return starts.start
 
     def stage(self) -> None:  # noqa: B027
         """Keeps a copy of what is on the Hub, for nodes that cannot reach it."""
@@ -146,4 +160,7 @@ class Source(ABC):
 
     @abstractmethod
     def read(self, start: int, stop: int, columns: Columns, wanted: Sequence[str]) -> Rows:
-        """May return fewer rows if the input has shrunk. Going backwards starts the stream anew."""
+        """`columns` may be some of the scanned ones, and has the `wanted`. No others are kept.
+
+        May return fewer rows if the input has shrunk. Going backwards starts the stream anew.
+        """

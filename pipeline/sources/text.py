@@ -8,13 +8,13 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import TextIO
 
 from pipeline.base.errors import JobError
 from pipeline.base.json_text import is_unicode
 from pipeline.config.schema import Csv
 from pipeline.sources.compression import open_bytes
+from pipeline.sources.remote_files import DataFile
 from pipeline.sources.source import MAX_ROW, Row, too_large
 
 log = logging.getLogger(__name__)
@@ -31,31 +31,32 @@ class Reading:
     encoding: str
     csv: Csv
     names: frozenset[str]  # of the columns that it asks for, casefolded
+    finds_tables: bool = True  # in a JSON file of one object
     spellings: dict[str, str] = field(default_factory=dict)  # of headers, as first met
-    _warned: set[tuple[Path, str]] = field(default_factory=set)
+    _warned: set[tuple[DataFile, str]] = field(default_factory=set)
 
-    def warn_once(self, path: Path, topic: str, text: str) -> None:
+    def warn_once(self, path: DataFile, topic: str, text: str) -> None:
         if (path, topic) not in self._warned:
             self._warned.add((path, topic))
             log.warning("Warning: %s", text)
 
 
-Reader = Callable[[Path, Reading], Iterator[Record]]
+Reader = Callable[[DataFile, Reading], Iterator[Record]]
 
 
-def open_text(path: Path, encoding: str, newline: str | None = None) -> TextIO:
+def open_text(path: DataFile, encoding: str, newline: str | None = None) -> TextIO:
     """Bytes that do not decode are kept as surrogates, so that their line can be named."""
     return io.TextIOWrapper(open_bytes(path), encoding, "surrogateescape", newline)
 
 
-def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+def bounded_lines(file: TextIO, path: DataFile) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, MAX_ROW + 1), ""), 1):
         if len(line) > MAX_ROW:
             raise too_large(f"{path}, line {number}")
         yield line
 
 
-def decoded_lines(file: TextIO, path: Path) -> Iterator[str]:
+def decoded_lines(file: TextIO, path: DataFile) -> Iterator[str]:
     for number, line in enumerate(bounded_lines(file, path), 1):
         if not is_unicode(line):
             raise undecodable(f"{path}, line {number}")
@@ -69,11 +70,11 @@ def undecodable(place: str) -> JobError:
     )
 
 
-def read_lines(path: Path, reading: Reading) -> Iterator[Record]:
+def read_lines(path: DataFile, reading: Reading) -> Iterator[Record]:
     return text_rows(line.removeprefix(BOM) for line in text_lines(path, reading))
 
 
-def text_lines(path: Path, reading: Reading) -> Iterator[str]:
+def text_lines(path: DataFile, reading: Reading) -> Iterator[str]:
     with open_text(path, reading.encoding) as file:
         yield from decoded_lines(file, path)
 

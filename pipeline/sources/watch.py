@@ -1,6 +1,7 @@
 """Notices when a source's files stop being the ones that a run scanned and hashed."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,16 +9,22 @@ import xxhash
 
 from pipeline.base.errors import JobError
 from pipeline.base.fingerprints import Fingerprints, Stamp, hash_file
+from pipeline.base.locations import Location
 from pipeline.sources.finding import list_data_files
+from pipeline.sources.remote_files import RemoteFile
 from pipeline.sources.source import Source
+
+log = logging.getLogger(__name__)
 
 
 class DataWatch:
-    def __init__(self, source: Source, output: Path) -> None:
+    def __init__(self, source: Source, output: Location) -> None:
         """Make it before the first row is read, so that the scan and the hash see one content."""
         self._source = source
         self._output = output
-        self._stamps = {path: _stamp(path) for path in source.files}
+        # A remote file needs no watching, since every read of it is conditional.
+        self._paths = [path for path in source.files if isinstance(path, Path)]
+        self._stamps = {path: _stamp(path) for path in self._paths}
         self._hashes: dict[Path, str] = {}
 
     @contextlib.contextmanager
@@ -30,11 +37,15 @@ class DataWatch:
             raise
         self._require_same_stamps()
 
-    def fingerprint(self, fingerprints: Fingerprints) -> str:
+    def fingerprint(self, fingerprints: Fingerprints, by_content: bool = False) -> str:
+        """`by_content` is for a run that began with that rule, though its data is now streamed."""
         source = self._source
         with self.reading():
-            hashes = {path: fingerprints.of_file(path) for path in source.files}
-            content = source.commit or fingerprints.of(source.files)
+            hashes = {path: fingerprints.of_file(path) for path in self._paths}
+            content = source.commit or fingerprints.of(self._paths)
+        remote = [file for file in source.files if isinstance(file, RemoteFile)]
+        if by_content and remote:
+            content = _hash_remote(remote)
         self._require_no_new_files()
         self._hashes = hashes
         if any(source.partitions):
@@ -72,6 +83,8 @@ class DataWatch:
 
     def _is_output(self, path: Path) -> bool:
         """A glob such as **/*.parquet also matches what the run itself writes."""
+        if not isinstance(self._output, Path):
+            return False
         path = path.resolve()
         output = self._output.resolve()
         is_part = path.parent == output and path.match("part-*.parquet")
@@ -88,6 +101,12 @@ class DataWatch:
             f"the new data, choose another output; reuse=[{self._output}] then copies the results "
             "that still apply."
         )
+
+
+def _hash_remote(files: list[RemoteFile]) -> str:
+    """What `Fingerprints.of` gives for copies of them."""
+    log.info("Reading the data once to hash it, since this run began with a hash of its content.")
+    return xxhash.xxh3_128_hexdigest(" ".join(file.hash_content() for file in files).encode())
 
 
 def _stamp(path: Path) -> Stamp | None:

@@ -57,7 +57,8 @@ def test_a_run_keeps_to_the_content_that_it_began_with(run, site, tmp_path, capl
     job = {"data": f"{site.url}/a.txt", "engine": Script()}
     rows = pipeline.load(output := run(**job))
     path.write_text("new\nrows\n"), (output / "part-000000.parquet").unlink()
-    assert pipeline.load(run(**job, output=output)).equals(rows) and len(site.asked) == 1
+    site.asked.clear()
+    assert pipeline.load(run(**job, output=output)).equals(rows) and not site.asked
     assert pipeline.load(run(**job)).text[0] == "new"
 
     site.down = True
@@ -81,11 +82,12 @@ def test_a_url_that_cannot_be_read_is_named(site, url, message):
         read(url.format(site.url))
 
 
-@pytest.mark.parametrize(("protocol", "package"), [("s3", "s3fs"), ("gs", "gcsfs")])
+@pytest.mark.parametrize(("protocol", "package"), [("s3", "obstore"), ("oss", "ossfs")])
 def test_a_missing_package_is_named(site, monkeypatch, protocol, package):
-    monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(JobError, match=f"is missing: `pip install {package}`.$"):
-        read(f"{protocol}://bucket/rows.jsonl")
+    for module in ("s3fs", package):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(JobError, match=f"pip install .*({package}|buckets)"):
+        read(f"{protocol}://no-package/rows.jsonl")
 
 
 def test_a_remote_folder_keeps_its_partitions(site):

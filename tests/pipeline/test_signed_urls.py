@@ -2,7 +2,7 @@
 
 import pytest
 
-from pipeline.base.signed_urls import scrubbed, without_secrets
+from pipeline.base.signed_urls import without_secrets
 
 FILE = "https://example.org/a.csv"
 
@@ -21,7 +21,6 @@ FILE = "https://example.org/a.csv"
 )
 def test_secrets_and_what_changes_with_them_are_dropped(url, shown):
     assert without_secrets(url) == shown
-    assert scrubbed(f"403, url='{url}'", url) == f"403, url='{shown.partition('?')[0]}'"
 
 
 @pytest.mark.parametrize(

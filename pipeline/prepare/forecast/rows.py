@@ -122,14 +122,19 @@ class Survey:
     def _stretches(self, task: Task) -> list[range]:
         size = IMAGE_STRETCH_ROWS if task.plan.has_images else STRETCH_ROWS
         edges = sorted({self.rows * stretch // STRETCHES for stretch in range(STRETCHES + 1)})
-        return [range(start, min(end, start + size)) for start, end in itertools.pairwise(edges)]
+        stretches = []
+        for edge, end in itertools.pairwise(edges):
+            start = self._source.cheap_start(range(edge, end - size + 1))
+            stretches.append(range(start, min(end, start + size)))
+        return stretches
 
     def _try(
         self, task: Task, prompts: PromptPlan, spans: list[range]
     ) -> Iterator[tuple[list[Sample], list[Record]]]:
         wanted = wanted_columns(self._config, prompts, self.columns)
+        columns = self.columns.only(wanted)
         for span in spans:
-            rows = self._source.read(span.start, span.stop, self.columns, wanted)
+            rows = self._source.read(span.start, span.stop, columns, wanted)
             for index, row in enumerate(rows.values, span.start):
                 folder = self._source.folder_of(index) if task.plan.has_images else Path()
                 yield task.start(index, row, folder)
