@@ -18,6 +18,7 @@ from pipeline.base.redaction import redacted_keys
 from pipeline.config.legacy import under_format
 from pipeline.config.schema import DEFAULTS, Config
 from pipeline.environment.process import find_function
+from pipeline.model.advice import advise
 from pipeline.model.files import ModelFiles
 from pipeline.model.last_opened import LastOpened
 from pipeline.prepare import implementation
@@ -134,6 +135,7 @@ class Preparation:
             self._storage.publish(TURNED_EAGER, b"")
         if manifest.rows:
             self._announce(prompts, scan.columns, manifest.rows)
+            advise(config, files.checkpoint, device, is_new=not self._manifest)
 
         model = files.describe(model_watch.identity, manifest.dtype)
         outputs = OutputColumns(manifest.output_schema, manifest.carried)
