@@ -83,7 +83,7 @@ test-gpu: setup
 
 test-lowest:
 	test -x .venv-lowest/bin/pip || $(PYTHON) -m venv .venv-lowest
-	sed -nE 's/^( +|buckets = \[|ray = \[)"([a-z0-9-]+)>=([0-9.]+)".*/\2==\3/p' pyproject.toml >.venv-lowest/pins
+	sed -nE 's/^( +|ray = \[)"([a-z0-9-]+)>=([0-9.]+)".*/\2==\3/p' pyproject.toml >.venv-lowest/pins
 	.venv-lowest/bin/pip install --constraint .venv-lowest/pins --editable '.[buckets,dev,ray]'
 	.venv-lowest/bin/pytest --ignore=tests/engine/test_triton.py $(ARGS)
 

@@ -105,7 +105,7 @@ def _is_ready(port):
 
 @dataclass
 class Request:
-    kind: str  # get, head, list, put, put_if_absent, delete or multipart
+    kind: str  # get, head, list, put, put_if_absent, delete, multipart or abort
     key: str  # or a listing's prefix
     bytes_written: int
     bytes_read: int = 0
@@ -266,7 +266,7 @@ class _Relay(Handler):
         if "list-type" in query:
             return Request("list", query.get("prefix", [""])[0], 0)
         if "uploads" in query or "uploadId" in query:
-            return Request("multipart", key, len(body))
+            return Request("abort" if self.command == "DELETE" else "multipart", key, len(body))
         if self.command == "PUT" and "If-None-Match" in self.headers:
             return Request("put_if_absent", key, len(body))
         return Request(self.command.lower(), key, len(body))

@@ -1,16 +1,16 @@
 """Storage under a URL. A conditional put is its `publish`."""
 
-import contextlib
-import io
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO, cast
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import BinaryIO
 
 from pipeline.base.errors import JobError
 from pipeline.base.locations import BucketUrl
-from pipeline.store.buckets.client import client_for
+from pipeline.store.buckets.client import BucketClient, client_for
 from pipeline.store.buckets.reader import open_object
 from pipeline.store.buckets.threads import in_threads
+from pipeline.store.buckets.writer import write_object
 from pipeline.store.storage import Item, Result, Storage, Version, is_listed
 
 
@@ -18,9 +18,9 @@ class Bucket(Storage):
     root: BucketUrl
     remote = True
 
-    def __init__(self, root: BucketUrl) -> None:
+    def __init__(self, root: BucketUrl, client: BucketClient | None = None) -> None:
         self.root = root
-        self._client = client_for(root)
+        self._client = client or client_for(root)
 
     def publish(
         self, name: str, data: bytes, *, replace: bool = False, durable: bool = True
@@ -33,11 +33,8 @@ class Bucket(Storage):
     def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
         self._client.put(self._key(name), data)
 
-    @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[BinaryIO]:
-        file = io.BytesIO()
-        yield cast(BinaryIO, file)
-        self.put(name, file.getvalue())
+    def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
+        return write_object(self._client, self._key(name))
 
     def read(self, name: str) -> bytes | None:
         try:

@@ -1,0 +1,99 @@
+"""What a failed request means. obstore tells most of that only in its error's text."""
+
+import enum
+import re
+from typing import NamedTuple
+
+from pipeline.base.redaction import redacted
+
+STATUS = re.compile(r"status code: ((\d{3})[ A-Za-z]*)")
+HOST = re.compile(r"Error performing [A-Z]+ \w+://(?:[^/\s]*@)?([^/?\s]+)")
+BUSY_CODES = ("RequestTimeout", "IncompleteBody", "OperationAborted")
+EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken", "AuthenticationFailed")
+# Found only in the text's last part, which is not fit to be shown.
+NETWORK_CAUSES = {
+    "ConnectionRefused": "the connection was refused",
+    "dns error": "the name was not found",
+    "InvalidCertificate": "its TLS certificate is not trusted",
+    "InvalidContentType": "it does not speak https",
+    "TimedOut": "the request timed out",
+    "HTTP error": "the connection broke",
+}
+
+
+class BucketError(OSError):
+    """Its text is a whole message, with no secret in it."""
+
+
+class ObjectChanged(OSError):
+    """An object is no longer the one that was pinned."""
+
+
+class Kind(enum.Enum):
+    NO_OBJECT = enum.auto()
+    CHANGED = enum.auto()
+    NO_ANSWER = enum.auto()
+    BUSY = enum.auto()
+    EXPIRED = enum.auto()  # or there are no credentials to be had
+    DENIED = enum.auto()
+    WRONG_REGION = enum.auto()
+    NO_BUCKET = enum.auto()
+    REJECTED = enum.auto()
+
+
+class Failure(NamedTuple):
+    kind: Kind
+    cause: str
+
+
+def understand(error: BaseException) -> Failure:
+    from obstore import exceptions
+
+    text, _, details = str(error).partition("\n\nDebug source:")
+    code = _element("Code", text)
+    host = HOST.search(text)
+    who = host[1] if host else "the server"
+    status = STATUS.search(text)
+    cause = redacted(text.partition("\n")[0])
+    if status:
+        # Never the whole reply, in which S3 repeats the key's id and the session's token.
+        said = filter(None, [status[1].strip(), code, redacted(_element("Message", text))])
+        cause = f"{who} answered {': '.join(said)}".rstrip(".")
+
+    if code in ("NoSuchBucket", "ContainerNotFound"):
+        return Failure(Kind.NO_BUCKET, cause)
+    if isinstance(error, FileNotFoundError):
+        return Failure(Kind.NO_OBJECT, cause)
+    if isinstance(error, exceptions.PreconditionError):
+        return Failure(Kind.CHANGED, cause)
+    if isinstance(error, exceptions.AlreadyExistsError):
+        return Failure(Kind.BUSY, cause)
+    if isinstance(error, exceptions.UnauthenticatedError) or "token request" in text.lower():
+        return Failure(Kind.EXPIRED, cause.rpartition("credential provider: ")[2])
+    if status:
+        return Failure(_kind_of_reply(int(status[2]), code), cause)
+    if "redirect without LOCATION" in text:
+        return Failure(Kind.WRONG_REGION, f"{who} says that the bucket is in another region")
+    if not isinstance(error, exceptions.GenericError):
+        return Failure(Kind.REJECTED, cause)
+    for sign, meaning in NETWORK_CAUSES.items():
+        if sign in text + details:
+            return Failure(Kind.NO_ANSWER, f"{who} gave no answer: {meaning}")
+    return Failure(Kind.NO_ANSWER, cause)
+
+
+def _kind_of_reply(status: int, code: str) -> Kind:
+    if code in BUSY_CODES or status in (408, 409, 429) or (status >= 500 and status != 501):
+        return Kind.BUSY
+    if code == "AuthorizationHeaderMalformed":
+        return Kind.WRONG_REGION
+    # The reply to a HEAD has no code, and S3 gives its 400 for a token that has expired.
+    if code in EXPIRED_CODES or status == 401 or (status == 400 and not code):
+        return Kind.EXPIRED
+    return Kind.DENIED if status == 403 else Kind.REJECTED
+
+
+def _element(name: str, xml: str) -> str:
+    """Its first line."""
+    match = re.search(f"<{name}>([^<\n]*)", xml)
+    return match[1] if match else ""
