@@ -13,6 +13,7 @@ from tests.support.jobs import summary
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ("conf", "engine", "jobs", "pipeline")
+EXTRAS = ("botocore", "obstore", "lm_eval", "ray")
 
 
 @pytest.mark.parametrize("compiler", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -29,6 +30,9 @@ def test_an_install_runs_the_main_job_and_has_its_files(tiny, tmp_path, compiler
     (desk / "conf").mkdir(parents=True)  # as in any Hydra project
     (desk / "conf/__init__.py").touch()
 
+    # It has none of the extras.
+    (site / "sitecustomize.py").write_text(f"import sys; sys.modules |= dict.fromkeys({EXTRAS})")
+
     def python(*arguments):
         options = {"cwd": desk, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
         command = [sys.executable, *arguments]
@@ -40,6 +44,9 @@ def test_an_install_runs_the_main_job_and_has_its_files(tiny, tmp_path, compiler
     assert summary(desk / "a")["kernels"] == ("cpu" if compiler else "reference")
     assert ("install g++" in printed) != compiler
     python(site / "bin/arriero", "report", "a")
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        python(site / "bin/arriero", "status", "s3://runs/a")
+    assert refusal.value.output.strip().endswith("pip install obstore botocore")
     (desk / "jobs").mkdir(), (desk / "jobs/local.sh").write_text("mine")
     assert "local.sh is there already" in python(site / "bin/arriero", "jobs")
     for name in ("run.sbatch", "array.sbatch"):
