@@ -13,7 +13,7 @@ from pipeline.base.redaction import redacted
 BUCKET_URL = re.compile(r"(s3|gs|az)://?([^/]+)(.*)", re.IGNORECASE | re.DOTALL)
 BUCKET_NAME = re.compile(r"\$?[\w.-]+", re.ASCII)  # Azure has $web and $root
 QUERY = re.compile(r"\?[\w.%-]+=")  # a lone ? is part of a name, or a wildcard
-CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+UNSAFE = re.compile(r"[\\\x00-\x1f\x7f]")  # Azure turns a backslash into a slash
 
 
 @dataclass(frozen=True, order=True)
@@ -67,9 +67,9 @@ def location(name: str | os.PathLike[str] | BucketUrl, what: str) -> Location:
             f"{what} must be {scheme}://BUCKET/NAME and no more: no key, password, port or query. "
             "Credentials and the endpoint come from the environment (docs/buckets.md)."
         )
-    if ".." in key.split("/") or CONTROL.search(key):
+    if ".." in key.split("/") or UNSAFE.search(key):
         raise JobError(
-            f"{what} has .. or a control character in it: {text!r}. A bucket has no folders to "
-            "go up from, so give the plain name."
+            f"{what} has .., a backslash or a control character in it: {text!r}. Buckets do not "
+            "agree on what those mean, so give a name without them."
         )
     return BucketUrl(scheme.lower(), bucket) / key

@@ -223,7 +223,12 @@ def test_wrong_settings_fail_at_once(s3, clock, monkeypatch):
     assert "S3 Express" in refusal("s3://name--usw2-az1--x-s3", JobError)
 
 
-def test_missing_credentials(s3, clock, keyless):
+def test_missing_credentials(s3, clock, keyless, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # without gcloud's login
+    monkeypatch.delenv("GOOGLE_BEARER_TOKEN")
+    monkeypatch.delenv("AZURE_STORAGE_TOKEN")
+    assert "GOOGLE_APPLICATION_CREDENTIALS" in refusal("gs://runs/run")
+    assert "no token could be had, since 127.0.0.1:9 gave" in refusal("az://runs/run")
     assert "no credentials were found. " in refusal(s3.url)
     assert clock.now == 0
 

@@ -10,7 +10,7 @@ from pipeline.store.buckets.threads import in_threads
 from pipeline.store.opening import open_storage
 from tests.support.clouds import MockCloud
 
-ODD_NAMES = ["a b", "é中", "a?b", "a%20b", "a#b*[c]", "a+b&c=~", "a..b", "a\\b", "<a>"]
+ODD_NAMES = ["a b", "é中", "a?b", "a%20b", "a#b*[c]", "a+b&c=~", "a..b", "<a>"]
 BUCKETS = [pytest.param(scheme, marks=pytest.mark.buckets) for scheme in ("s3", "gs", "az")]
 
 
@@ -125,6 +125,7 @@ def test_a_url_has_one_form(text):
         "https://b.example/run?sig=SECRET",
         "s3://b/a/../run",
         "s3://b/a\nb",
+        "az://b/a\\b",
         "s3://",
     ],
 )

@@ -11,7 +11,7 @@ from pipeline.base.locations import BucketUrl
 from pipeline.store.buckets import aws
 
 CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
-ENDPOINT = re.compile(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", re.ASCII)
+ENDPOINT = re.compile(r"https?://([\w.-]+|\[[\w:]+\])(:\d+)?(/[\w./-]*)?", re.ASCII)
 # obstore's own retries reuse a request's signature, which S3 accepts for only so long.
 OWN_RETRIES = {"max_retries": 100, "retry_timeout": timedelta(minutes=4)}
 

@@ -8,10 +8,12 @@ from pipeline.base.redaction import redacted
 
 STATUS = re.compile(r"status code: ((\d{3})[ A-Za-z]*)")
 HOST = re.compile(r"Error performing [A-Z]+ \w+://(?:[^/\s]*@)?([^/?\s]+)")
+PREAMBLE = re.compile(r"^Generic \w+ error: |^.*credential provider: ")
+LOGIN = re.compile(r"performing token request|get-access-token")
 BUSY_CODES = ("RequestTimeout", "IncompleteBody", "OperationAborted")
 EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken", "AuthenticationFailed")
 # Found only in the text's last part, which is not fit to be shown.
-NETWORK_CAUSES = {
+SILENCES = {
     "ConnectionRefused": "the connection was refused",
     "dns error": "the name was not found",
     "InvalidCertificate": "its TLS certificate is not trusted",
@@ -54,11 +56,14 @@ def understand(error: BaseException) -> Failure:
     host = HOST.search(text)
     who = host[1] if host else "the server"
     status = STATUS.search(text)
-    cause = redacted(text.partition("\n")[0])
+    cause = redacted(PREAMBLE.sub("", text.partition("\n")[0]))
+    silence = next((words for sign, words in SILENCES.items() if sign in text + details), None)
     if status:
         # Never the whole reply, in which S3 repeats the key's id and the session's token.
         said = filter(None, [status[1].strip(), code, redacted(_element("Message", text))])
         cause = f"{who} answered {': '.join(said)}".rstrip(".")
+    elif silence:
+        cause = f"{who} gave no answer: {silence}"
 
     if code in ("NoSuchBucket", "ContainerNotFound"):
         return Failure(Kind.NO_BUCKET, cause)
@@ -68,17 +73,16 @@ def understand(error: BaseException) -> Failure:
         return Failure(Kind.CHANGED, cause)
     if isinstance(error, exceptions.AlreadyExistsError):
         return Failure(Kind.BUSY, cause)
-    if isinstance(error, exceptions.UnauthenticatedError) or "token request" in text.lower():
-        return Failure(Kind.EXPIRED, cause.rpartition("credential provider: ")[2])
+    if isinstance(error, exceptions.UnauthenticatedError):
+        return Failure(Kind.EXPIRED, cause)
+    if LOGIN.search(text):
+        return Failure(Kind.EXPIRED, f"no token could be had, since {cause}")
     if status:
         return Failure(_kind_of_reply(int(status[2]), code), cause)
     if "redirect without LOCATION" in text:
         return Failure(Kind.WRONG_REGION, f"{who} says that the bucket is in another region")
     if not isinstance(error, exceptions.GenericError):
         return Failure(Kind.REJECTED, cause)
-    for sign, meaning in NETWORK_CAUSES.items():
-        if sign in text + details:
-            return Failure(Kind.NO_ANSWER, f"{who} gave no answer: {meaning}")
     return Failure(Kind.NO_ANSWER, cause)
 
 

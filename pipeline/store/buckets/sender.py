@@ -95,7 +95,7 @@ class Sender:
             Kind.DENIED: "Check the credentials. A run has to list, read, write and delete.",
             Kind.WRONG_REGION: "Set AWS_REGION to the bucket's region.",
             Kind.NO_BUCKET: f"Check the name and {cloud.endpoint_variable}, or create the bucket.",
-            Kind.REJECTED: "docs/buckets.md says what the server and the names must be like.",
+            Kind.REJECTED: "Check the URL and the cloud's settings against docs/buckets.md.",
         }[failure.kind]
 
 
