@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, get_args, get_origin
 
 from pipeline.base.errors import JobError, closest
-from pipeline.config.schema import DEFAULTS, FREE_FORM, SCHEMA, Config, Text
+from pipeline.config.kinds import Text
+from pipeline.config.schema import DEFAULTS, FREE_FORM, SCHEMA, Config
 
 GROUPS = {"task", "launcher", "experiment"}  # Hydra's config groups
 # What other tools call our keys.

@@ -39,8 +39,9 @@ from pipeline.base.paths import local_path
 from pipeline.base.redaction import redacted_keys
 from pipeline.config import bundled, recipes
 from pipeline.config.keys import GROUPS, TEXT_KEYS, TextKey, require_known_keys, unknown_key
+from pipeline.config.kinds import Text
 from pipeline.config.model_defaults import model_defaults
-from pipeline.config.schema import DEFAULTS, Config, Text, flatten
+from pipeline.config.schema import DEFAULTS, Config, flatten
 from pipeline.config.validation import validate
 
 MOST_JOBS = 10_000

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from pipeline.base.errors import JobError
-from pipeline.config.schema import GRADER_NAMES, Eval
+from pipeline.config.sections import GRADER_NAMES, Eval
 from pipeline.config.validation import validate_eval
 from pipeline.grading.custom import is_own_module
 from pipeline.store.contents import Contents

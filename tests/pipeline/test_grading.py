@@ -14,7 +14,7 @@ import pytest
 from scipy import stats
 
 from pipeline.base.errors import JobError, RowError
-from pipeline.config.schema import GRADER_NAMES, Eval
+from pipeline.config.sections import GRADER_NAMES, Eval
 from pipeline.grading.graders import GRADERS
 from pipeline.grading.grades import Grading
 from pipeline.grading.intervals import ExponentialOfRatio, Proportion, Ratio
