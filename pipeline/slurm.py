@@ -10,11 +10,12 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from typing import NamedTuple
 
 from pipeline.base.errors import JobError, Stopped
-from pipeline.base.locations import Location
+from pipeline.base.locations import BucketUrl, Location
 from pipeline.cli.arguments import parse_arguments
 from pipeline.cli.exits import STOPPED, exit_status
 from pipeline.launch.cluster.allocation import Step, forget_stale_variables, plan_step
@@ -22,6 +23,7 @@ from pipeline.launch.cluster.allocation import Step, forget_stale_variables, pla
 log = logging.getLogger("pipeline.slurm")
 
 MOST_IDLE_RUNS = 3
+BUCKET_SECONDS = 60  # half of what the scripts leave between their signal and the time limit
 CHAIN = "ARRIERO_FIRST_JOB"  # lets a job that is submitted anew know its forerunners
 # Where a job's own request can be read back: in the environment, or from scontrol.
 REQUEST = {
@@ -95,9 +97,9 @@ def run_batch(script: str, arguments: list[str]) -> None:
     wants_gpus = any(config.device != "cpu" for config in configs)
     status = tasks.run(plan_step(job, program, wants_gpus))
     received = tasks.received
-    after = _progress(outputs) if status else before
+    after = _progress_in_time(outputs) if status else before
     # A node can die, and the others still finish the run.
-    if status == 0 or after.complete > before.complete:
+    if status == 0 or (after and after.complete > before.complete):
         return
     job = _describe_job()
     reason = reason_to_go_on(status, received, job, saved=after != before)
@@ -105,7 +107,7 @@ def run_batch(script: str, arguments: list[str]) -> None:
         if status == STOPPED or signal.SIGTERM in received:
             raise Stopped("Slurm")
         raise JobError(f"The launch failed with status {status}; the lines above say why.")
-    if _count_idle_runs(outputs[0], idle=after == before) >= MOST_IDLE_RUNS:
+    if after and _count_idle_runs(outputs[0], idle=after == before) >= MOST_IDLE_RUNS:
         raise JobError(
             f"{MOST_IDLE_RUNS} runs in a row saved nothing, so the job is not queued again. "
             "Raise --time, or see the lines above."
@@ -141,6 +143,24 @@ def _progress(outputs: list[Location]) -> Progress:
             runs.append(Contents.at(output))
     complete = sum(run.succeeded for run in runs) == len(outputs)
     return Progress(complete, sum(r.rows_done for r in runs), sum(r.saved_tokens() for r in runs))
+
+
+def _progress_in_time(outputs: list[Location]) -> Progress | None:
+    """None if a bucket does not answer. To wait out its outage would let the job die unqueued."""
+    if not any(isinstance(output, BucketUrl) for output in outputs):
+        return _progress(outputs)
+    found = []
+
+    def look() -> None:
+        with contextlib.suppress(OSError):
+            found.append(_progress(outputs))
+
+    thread = threading.Thread(target=look, daemon=True)
+    thread.start()
+    thread.join(BUCKET_SECONDS)
+    if not found:
+        log.warning("Warning: %s cannot be read now, so its progress is unknown.", outputs[0])
+    return found[0] if found else None
 
 
 def _count_idle_runs(output: Location, idle: bool) -> int:

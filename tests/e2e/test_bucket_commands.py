@@ -4,6 +4,8 @@ import functools
 import json
 import re
 import shlex
+import signal
+import threading
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
 
@@ -15,6 +17,8 @@ from pipeline import LLM, JobError, doctor, export, plan, report, slurm, status
 from pipeline import eval as eval_command
 from pipeline import run as run_command
 from pipeline.base import signals
+from pipeline.base.errors import Stopped
+from pipeline.cli.exits import STOPPED
 from tests.support.doubles import Script
 from tests.support.jobs import no_weights, says
 from tests.support.s3 import KEY_ID, SECRET, LoopbackServer
@@ -166,6 +170,33 @@ def test_slurm_sees_progress_and_counts_idle_runs(twins, s3, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setenv(slurm.CHAIN, "7")
     assert [slurm._count_idle_runs(url, idle) for idle in (True, True, False)] == [1, 2, 0]
+
+
+@pytest.mark.parametrize("outage", [False, True])
+def test_slurm_queues_a_job_again_at_its_time_limit(tiny, s3, monkeypatch, outage):
+    released = threading.Event()
+
+    class Tasks:
+        received = {signal.SIGUSR1}
+
+        def run(self, step):
+            s3.fault = lambda request: None if not outage or released.wait() else "503"
+            return STOPPED
+
+    queued = []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv(slurm.CHAIN, "7")
+    monkeypatch.setattr(slurm, "Tasks", Tasks)
+    monkeypatch.setattr(slurm, "BUCKET_SECONDS", 0.2 if outage else 60)
+    monkeypatch.setattr(slurm, "plan_step", lambda *_: None)
+    monkeypatch.setattr(slurm, "_describe_job", lambda: {"Restarts": "0", "JobState": "RUNNING"})
+    monkeypatch.setattr(slurm, "_queue_again", lambda job, script, words: queued.append(words))
+    arguments = [f"model={tiny}", f"output={s3.url}/a"]
+    with pytest.raises(Stopped, match="the time limit"):
+        slurm.run_batch("run.sbatch", arguments)
+    released.set()
+    assert queued == [arguments]
+    assert s3.storage("a").read("_run/idle-7") == (None if outage else b"1")
 
 
 def test_doctor_tries_the_bucket(s3, capsys):
