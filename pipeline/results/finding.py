@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pipeline.base.errors import JobError
 from pipeline.base.locations import BucketUrl, Location, location
 from pipeline.store.contents import Contents, NoRun
 from pipeline.store.manifest import MANIFEST
@@ -35,11 +34,7 @@ def is_one_folder(path: Folders) -> bool:
     place = location(path, "A run's folder")
     if not glob.has_magic(str(place)):
         return True
-    if isinstance(place, Path):
-        return os.path.exists(place)
-    if glob.has_magic(place.bucket):
-        raise JobError(f"{place} has a wildcard in the bucket's name. Name one bucket.")
-    return _holds_a_run(place)
+    return os.path.exists(place) if isinstance(place, Path) else _holds_a_run(place)
 
 
 def _matches(pattern: Location) -> Sequence[Location]:

@@ -129,8 +129,6 @@ def test_a_sweep_and_globs(tiny, jsonl, s3, capsys):
     assert len(pipeline.evaluate(f"{s3.url}/all/*").comparisons) == 1
     with pytest.raises(JobError, match="matches no run"):
         pipeline.load(f"{s3.url}/*")
-    with pytest.raises(JobError, match="wildcard in the bucket's name"):
-        pipeline.load("s3://*/all")
 
 
 def test_the_commands_in_messages_work(run, jsonl, s3, capsys):
