@@ -10,7 +10,8 @@ from fsspec.utils import glob_translate
 
 from pipeline.base.locations import BucketUrl
 from pipeline.sources.remote_files import Listing, Pin, RemoteFile
-from pipeline.store.buckets.client import BucketClient, ObjectChanged, ObjectInfo, client_for
+from pipeline.store.buckets.client import BucketClient, ObjectInfo, client_for
+from pipeline.store.buckets.failures import ObjectChanged
 from pipeline.store.manifest import MANIFEST
 
 

@@ -50,7 +50,7 @@ def root_of(data: str) -> Path:
 
 def refuse_pointers(files: Sequence[DataFile]) -> None:
     for path in files:
-        if isinstance(path, RemoteFile) and path.pin.size > POINTER_BYTES:
+        if isinstance(path, RemoteFile) and not _may_be_pointer(path):
             continue
         with contextlib.suppress(OSError), path.open("rb") as file:  # its reader names that error
             start = file.read(64)
@@ -59,6 +59,11 @@ def refuse_pointers(files: Sequence[DataFile]) -> None:
                     raise JobError(
                         f"{path} is a {tool} pointer, not the data. Fetch that with `{command}`."
                     )
+
+
+def _may_be_pointer(file: RemoteFile) -> bool:
+    """It takes a request to look."""
+    return file.pin.size <= POINTER_BYTES and file.pin.rows is None
 
 
 def _matches(data: str) -> list[Path]:

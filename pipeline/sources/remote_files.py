@@ -9,7 +9,8 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import xxhash
 
 from pipeline.base.errors import JobError
-from pipeline.store.buckets.client import TAIL_BYTES, ObjectChanged
+from pipeline.store.buckets.client import TAIL_BYTES
+from pipeline.store.buckets.failures import BucketError, ObjectChanged
 from pipeline.store.buckets.reader import ObjectReader
 
 BY_ETAG = "etag-"  # starts the fingerprint of data that is pinned, and not hashed
@@ -68,6 +69,8 @@ class RemoteFile(ABC):
             return self._fetch(start, stop) if start < stop else b""
         except (ObjectChanged, FileNotFoundError):
             raise changed(str(self)) from None
+        except BucketError as error:
+            raise JobError(str(error)) from None
         except OSError as error:
             reason = str(error).removesuffix(".")
             raise JobError(f"Cannot read {self}: {reason}. The same command resumes.") from None

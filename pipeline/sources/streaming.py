@@ -1,6 +1,5 @@
 """Chooses between streaming a URL and downloading it, and keeps a run to the files it pinned."""
 
-import importlib.util
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -16,6 +15,7 @@ from pipeline.sources.file_systems import bucket_url, has_package, has_settings,
 from pipeline.sources.finding import SUFFIXES, data_files
 from pipeline.sources.remote_files import BY_ETAG, Listing, Pin, RemoteFile, changed
 from pipeline.store.buckets.client import client_for
+from pipeline.store.buckets.failures import BucketError
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def _try_web(url: str) -> Listing | None:
 
 def _try_bucket(url: str) -> Listing | None:
     """A job that has worked through s3fs or its like goes on working."""
-    if has_settings(url) or not importlib.util.find_spec("obstore"):
+    if has_settings(url):
         return None
     try:
         listing = _list(url)
@@ -59,6 +59,8 @@ def _list(url: str) -> Listing:
         return list_bucket(bucket) if bucket else _list_web(url)
     except JobError:
         raise
+    except BucketError as error:
+        raise JobError(str(error)) from None
     except Exception as error:  # fsspec passes on aiohttp's own types
         reason = redacted(str(error)).removesuffix(".") or type(error).__name__
         raise JobError(f"Cannot read data={redacted(url)}: {reason}.") from None

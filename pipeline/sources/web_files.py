@@ -3,7 +3,6 @@
 import io
 import logging
 import re
-import time
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from pathlib import PurePosixPath
@@ -13,7 +12,8 @@ import requests
 
 from pipeline.base.redaction import redacted
 from pipeline.sources.remote_files import Pin, RemoteFile
-from pipeline.store.buckets.client import ObjectChanged
+from pipeline.store.buckets.failures import ObjectChanged
+from pipeline.store.buckets.retries import FIRST_WARNING, Backoff
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +23,8 @@ TIMEOUTS = (30, 120)  # in seconds, to connect and between two bytes
 CHUNK_BYTES = 1 << 16
 PASSING = {408, 429, 500, 502, 503, 504}
 BROKEN = (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError)
-FIRST_PAUSE = 0.1
-LONGEST_PAUSE = 15
 PROBE_PATIENCE = 3  # in seconds: a node with no network should soon be told so
-READ_PATIENCE = 600
+READ_PATIENCE = 3600
 
 
 class Unavailable(OSError):
@@ -122,15 +120,15 @@ def _range_of(response: requests.Response) -> tuple[int, int] | None:
 
 
 def _retried(request: Callable[[], Result], patience: float) -> Result:
-    deadline = time.monotonic() + patience
-    pause = FIRST_PAUSE
+    backoff = Backoff()
+    warned = False
     while True:
         try:
             return request()
         except Unavailable as error:
-            if time.monotonic() + pause > deadline:
+            if backoff.seconds >= patience:
                 raise
-            if pause == LONGEST_PAUSE:
-                log.warning("Waiting for the data: %s.", error)
-        time.sleep(pause)
-        pause = min(2 * pause, LONGEST_PAUSE)
+            if backoff.seconds >= FIRST_WARNING and not warned:
+                warned = True
+                log.warning("Waiting for the data, since %s. Nothing is lost.", error)
+        backoff.pause()

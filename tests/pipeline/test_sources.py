@@ -12,7 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from pipeline.base.errors import JobError, RowError
+from pipeline.sources.in_memory import save_rows
 from pipeline.sources.opening import dataset_keys
+from pipeline.sources.tables import SAVED_INPUTS
 from tests.support.sources import JSONL, ROWS, WRITERS, read, scanned
 
 
@@ -138,3 +140,19 @@ def test_a_subset_is_asked_for_by_our_key(file, tmp_path, monkeypatch, subset):
     )
     with pytest.raises(JobError, match=r"^Set subset to one of .* org/data: \['en', 'de'\].$"):
         read("org/data", subset=subset)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "saved"])
+def test_only_the_columns_that_are_asked_for_are_kept(tmp_path, name):
+    WRITERS[name](tmp_path / name)
+    source, _, columns = scanned(tmp_path / name)
+    for start, names in [(0, ["id"]), (2, []), (4, ["prompt"]), (299, [])]:
+        rows = source.read(start, start + 2, columns.only(names), names)
+        assert rows.table.column_names == names
+        assert rows.values == [{key: row[key] for key in names} for row in ROWS[start : start + 2]]
+
+
+def test_a_single_row_from_python_is_never_a_table(tmp_path, caplog):
+    row = {"prompt": ["a", "b"]}
+    assert read(save_rows([row], tmp_path / SAVED_INPUTS)).values == [row]
+    assert not caplog.text
