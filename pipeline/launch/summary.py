@@ -98,8 +98,8 @@ def in_words(summary: dict[str, Any], output: str) -> str:
     if summary["left_out_rows"]:
         lines.append("where left out {left_out_rows:,} of {rows_done:,} rows.".format(**summary))
     if summary["drafted_tokens"]:
-        accepted = "Speculation: {accepted_tokens:,} of {drafted_tokens:,} drafts were accepted."
-        lines.append(accepted.format(**summary))
+        line = "Speculation: {accepted_tokens:,} of {drafted_tokens:,} draft tokens were accepted."
+        lines.append(line.format(**summary))
     if summary["resumed_tokens"]:
         lines.append(f"{summary['resumed_tokens']:,} tokens were taken from checkpoints.")
     if summary["reused_samples"]:

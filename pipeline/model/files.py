@@ -61,9 +61,12 @@ class Model:
 
     def on_this_node(self, config: Config) -> "Model":
         """A node that shares no disk with the launcher fetches its own copy from the Hub."""
-        draft = self.draft.on_this_node() if self.draft else None
+        model = self._fetched(config)
+        return replace(model, draft=self.draft.on_this_node()) if self.draft else model
+
+    def _fetched(self, config: Config) -> "Model":
         if all(Path(file).exists() for file in self.downloads):
-            return replace(self, draft=draft)
+            return self
         folders = {
             "model": self.folder,
             "tokenizer": self.tokenizer_folder,
@@ -73,7 +76,7 @@ class Model:
         without_draft = replace(config.engine, speculation="off")
         files = ModelFiles(replace(config, engine=without_draft, **not_on_hub), self.commits)
         files.download()
-        return replace(files.describe({}, self.dtype), fingerprint=self.fingerprint, draft=draft)
+        return replace(files.describe({}, self.dtype), fingerprint=self.fingerprint)
 
 
 class ModelFiles:

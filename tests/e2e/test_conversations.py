@@ -4,17 +4,13 @@ import hashlib
 import json
 import os
 import random
-import signal
-import time
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from engine import Engine
 from pipeline import report
 from pipeline.base.errors import JobError
 from pipeline.config.schema import Config, Prompt
@@ -23,6 +19,7 @@ from pipeline.store.checkpoints import ShardCheckpoint
 from tests.support.doubles import Script
 from tests.support.jobs import no_weights, says, summary
 from tests.support.processes import wait_until
+from tests.support.stopping import KilledAt
 from tests.support.tiny import byte_tokenizer, save_tiny
 
 TURNS = "prompt.turns_column=turns"
@@ -136,26 +133,6 @@ def test_bad_turns_and_a_chat_that_outgrows_its_limit_are_error_rows(run, jsonl)
     rows = pipeline.load(run(TURNS, "prompt.max_tokens=60", data=data, engine=says("ok")))
     assert rows.error_code.fillna("").tolist() == ["", *["bad_turns"] * 4, "prompt_too_long", ""]
     assert rows.error[5].startswith("in turn 2,") and list(rows.completions[5]) == ["ok"]
-
-
-@dataclass
-class KilledAt:
-    """Loads an engine that kills its whole worker, which saves nothing on its way out."""
-
-    steps: int
-
-    def __call__(self, config):
-        engine = Engine.load(config)
-        submit = engine.executor.submit
-
-        def counted(step):
-            time.sleep(0.002)  # so that checkpoints come between the steps
-            if engine.stats.steps > self.steps:
-                os.kill(os.getppid(), signal.SIGKILL)
-            return submit(step)
-
-        engine.executor.submit = counted
-        return engine
 
 
 def answered(output):

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import pipeline
-from engine import Checkpoint, EngineError
+from engine import Checkpoint, EngineError, Tuning
 from pipeline.config.schema import Config
 from tests.support.processes import COMMAND
 from tests.support.tiny import open_model
@@ -230,6 +230,20 @@ def test_a_node_completes_a_model_that_it_has_only_in_part(client, lost):
     path.unlink()
     assert model.on_this_node(config) == model
     assert path.exists()
+
+
+def test_a_draft_model_is_staged_and_fetched_like_the_model(hub, client):
+    hub.repos["org/draft"] = hub.repos["org/model"]
+    config = Config(model="org/model", engine=Tuning(speculation="org/draft"))
+    model = open_model("org/model", engine=config.engine)
+    weights = Path(model.draft.folder, "model.safetensors")
+    assert weights.exists() and model.commits == open_model("org/model").commits
+
+    weights.unlink()
+    hub.main = NEW  # a node takes the launcher's commit
+    assert model.on_this_node(config) == model and weights.exists()
+    client.cut_off("offline")
+    assert open_model("org/model", engine=config.engine).draft == model.draft
 
 
 def test_stale_shards_on_the_hub_are_read_only_by_an_old_run(hub, client, caplog):

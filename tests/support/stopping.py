@@ -1,4 +1,4 @@
-"""An engine whose job is stopped by a signal."""
+"""Engines whose jobs are stopped or killed by a signal."""
 
 import os
 import signal
@@ -26,6 +26,26 @@ class StopsAt:
                 time.sleep(0.1)  # for the last tokens to reach the front end
                 os.kill(self.launcher, self.number)
                 time.sleep(1000)
+            return submit(step)
+
+        engine.executor.submit = counted
+        return engine
+
+
+@dataclass
+class KilledAt:
+    """Loads an engine that kills its whole worker, which saves nothing on its way out."""
+
+    steps: int
+
+    def __call__(self, config):
+        engine = Engine.load(config)
+        submit = engine.executor.submit
+
+        def counted(step):
+            time.sleep(0.002)  # so that checkpoints come between the steps
+            if engine.stats.steps > self.steps:
+                os.kill(os.getppid(), signal.SIGKILL)
             return submit(step)
 
         engine.executor.submit = counted

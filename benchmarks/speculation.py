@@ -1,0 +1,150 @@
+"""Speculation on against off, with equal bits: `python -m benchmarks.speculation`."""
+
+import argparse
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from transformers import AutoTokenizer
+
+from benchmarks import workloads
+from benchmarks.fallback import CLOCKS
+from benchmarks.passages import PASSAGES, with_typos
+from engine import Engine, EngineConfig, Output, Request, SamplingParams, Tuning
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+INSTRUCTIONS = {
+    "copy": "Repeat the following text exactly, word for word.",
+    "edit": "Correct the spelling mistakes in the following text, and change nothing else.",
+}
+
+
+class Case(NamedTuple):
+    name: str
+    model: str
+    speculation: str
+    requests: list[Request]
+    at_once: int | None = None  # the most rows in a step
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    outputs: dict[object, list[Output]]  # by sample
+    drafted: int
+    accepted: int
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.outputs.values()))
+
+
+def chats(tokenizer: Any, messages: list[str], **sampling: Any) -> list[Request]:
+    """Each answer ends where the model ends it."""
+    params = SamplingParams(stop_token_ids=(tokenizer.eos_token_id,), **sampling)
+    conversations = [[{"role": "user", "content": message}] for message in messages]
+    prompts = tokenizer.apply_chat_template(conversations, add_generation_prompt=True).input_ids
+    return [Request(row, prompt, params, (row,)) for row, prompt in enumerate(prompts)]
+
+
+def passage_cases(args: argparse.Namespace) -> Iterator[Case]:
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    for task, instruction in INSTRUCTIONS.items():
+        texts = map(with_typos, PASSAGES) if task == "edit" else PASSAGES
+        messages = [f"{instruction}\n\n{text}" for text in texts]
+        requests = chats(tokenizer, messages, max_tokens=args.tokens)
+        for at_once in (1, len(requests)):
+            yield Case(f"{task}, {at_once} at a time", args.model, "auto", requests, at_once)
+
+
+def model_cases(args: argparse.Namespace) -> Iterator[Case]:
+    """GSM8K's first questions, whose answers repeat little of their prompts."""
+    test = workloads.read_gsm8k(args.gsm8k, "test")
+    tokenizer = AutoTokenizer.from_pretrained(args.target)
+    questions = [row["question"] for row in test[: args.questions]]
+    for temperature in (0, 0.8):
+        requests = chats(tokenizer, questions, max_tokens=args.tokens, temperature=temperature)
+        name = f"a draft model at temperature {temperature}, 1 at a time"
+        yield Case(name, args.target, args.draft, requests, at_once=1)
+
+
+def workload_cases(args: argparse.Namespace) -> Iterator[Case]:
+    """Those of `make bench`, in the order of their prefixes, as a worker would run them."""
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    train, test = (workloads.read_gsm8k(args.gsm8k, split) for split in ("train", "test"))
+    jobs = workloads.build(train, test, args.rows)
+    for name in args.workloads:
+        requests = []
+        for index, row in enumerate(sorted(jobs[name], key=lambda row: row["prompt"])):
+            params = SamplingParams(row["max_tokens"], row["temperature"], row["n"])
+            requests.append(Request(index, tokenizer.encode(row["prompt"]), params, (index,)))
+        yield Case(f"{name}, {args.rows} rows", args.model, "auto", requests)
+
+
+PARTS = {"passages": passage_cases, "model": model_cases, "workloads": workload_cases}
+
+
+def measure(case: Case, speculation: str, args: argparse.Namespace) -> Measurement:
+    """On a new engine, which has cached no prefix and has learnt nothing of what drafts repay."""
+    tuning = Tuning(speculation=speculation, max_num_seqs=case.at_once)
+    engine = Engine.load(EngineConfig(case.model, None, args.device, args.dtype, tuning=tuning))
+    clock = CLOCKS[args.clock]
+    outputs = defaultdict(list)
+    start = clock()
+    for output in engine.generate(case.requests):
+        outputs[output.request_id, output.sample].append(output)
+    stats = engine.stats
+    return Measurement(clock() - start, dict(outputs), stats.drafted_tokens, stats.accepted_tokens)
+
+
+def compare(case: Case, args: argparse.Namespace) -> str:
+    """One line of the table. The time includes the prompts."""
+    runs: dict[str, list[Measurement]] = {"off": [], case.speculation: []}
+    order = list(runs)
+    for _ in range(args.rounds):
+        for speculation in order:
+            runs[speculation].append(measure(case, speculation, args))
+        order.reverse()
+    off, on = runs.values()
+    assert all(run.outputs == off[0].outputs for run in off + on), f"{case.name} has other bits"
+
+    gains = [a.seconds / b.seconds for a, b in zip(off, on, strict=True)]
+    cells = [
+        case.name,
+        f"{off[0].tokens:,}",
+        *(f"{statistics.median(r.tokens / r.seconds for r in side):.1f}" for side in (off, on)),
+        f"{statistics.median(gains):.2f}",
+        f"{min(gains):.2f} to {max(gains):.2f}",
+        f"{on[0].accepted:,} of {on[0].drafted:,}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--model", default=SMALL, help="for the passages and the workloads")
+    parser.add_argument("--target", default=LARGE, help="for the part with a draft model")
+    parser.add_argument("--draft", default=SMALL)
+    parser.add_argument("--gsm8k", type=Path, help="a folder of train*.jsonl and test*.jsonl")
+    parser.add_argument("--tokens", type=int, default=128, help="the most in an answer to a chat")
+    parser.add_argument("--questions", type=int, default=1, help="that the draft model drafts for")
+    parser.add_argument("--rows", type=int, default=32, help="of a workload; `make bench` has 128")
+    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--clock", choices=CLOCKS, default="wall", help="cpu, on a busy machine")
+    args = parser.parse_args()
+
+    print("| Job | Tokens | Off, tokens/s | On, tokens/s | Gain | Its range | Drafts accepted |")
+    print("|---" * 7 + "|")
+    for part in args.parts:
+        for case in PARTS[part](args):
+            print(compare(case, args), flush=True)
+
+
+if __name__ == "__main__":
+    main()
