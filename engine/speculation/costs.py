@@ -10,11 +10,12 @@ from engine.speculation.times import Time, Times
 DEEPEST = 16  # tokens in one sequence's draft
 FIRST_DEPTH = 4  # until the drafter has been timed
 # Drafting may take this share of the engine's time beyond what it saves, to see if it would pay.
-SEARCH_SHARE = 0.01
+SEARCH_SHARE = 0.005
 MOST_CREDIT = 1.0  # seconds, so that old savings do not pay for a long run of losses
-# Beyond the sizes that were timed, a step's time is taken to grow with at least this power of its
-# tokens. It is hopeful, or a larger step would never be tried.
+# A little beyond the sizes that were timed, a step's time is taken to grow with as low a power of
+# its tokens as this. That is hopeful, or a larger step would never be tried.
 LEAST_GROWTH = 0.25
+TRIAL_SHARE = 0.5  # how far beyond: by this share of the tokens, and then by one draft
 
 
 class Costs:
@@ -44,9 +45,12 @@ class MeasuredCosts(Costs):
         self._clock = clock
         self._steps = 0
         # A step with drafts is timed apart, since no other step can be in flight behind it.
-        self._plain_steps = Times(least_times=2)
-        self._drafted_steps = Times()
-        self._draft_tokens = Times()  # by decodes, for one token of each
+        # If the plain time were too long, drafts would seem free and nothing would show otherwise.
+        # So it is taken twice, and often.
+        self._plain_steps = Times(lifetime=32, lone_lifetime=0)
+        self._drafted_steps = Times(lifetime=256, lone_lifetime=8)
+        # By decodes: the drafter's time for one token of each.
+        self._draft_tokens = Times(lifetime=256, lone_lifetime=256)
         self._acceptance = 0.8  # of the tokens that were worth verifying
         self._step_start = clock()  # the end of the step before, plus the drafting since
 
@@ -76,8 +80,10 @@ class MeasuredCosts(Costs):
         slowdowns = np.minimum.accumulate(slowdowns[::-1])[::-1]  # fewer tokens are never slower
         growth = np.clip(slowdowns[-1] / sizes[-1], LEAST_GROWTH, 1) if known else LEAST_GROWTH
         wanted = np.log1p(drafts / decodes)
+        largest = known[-1].size if known else decodes
         beyond = np.maximum(wanted - sizes[-1], 0)
-        return np.exp(np.interp(wanted, sizes, slowdowns) + growth * beyond)
+        trial = np.minimum(beyond, np.log1p(TRIAL_SHARE + DEEPEST / largest))
+        return np.exp(np.interp(wanted, sizes, slowdowns) + growth * trial + (beyond - trial))
 
     def drafted(self, saved_steps: float, acceptance: float | None) -> None:
         seconds = self._clock() - self._draft_start

@@ -1,12 +1,14 @@
-"""Recent times of some work by its size, such as a step by its tokens."""
+"""Recent times of some work by its size, such as a step by its tokens.
+
+What disturbs a time nearly always adds to it, so the quickest of a few counts.
+"""
 
 import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-SIZES_PER_DOUBLING = 4
-KEPT = 5  # times for each size, of which the median counts
-LIFETIME = 256  # steps. Contexts grow, and a size that once was slow by chance deserves a new try
+SIZES_PER_DOUBLING = 4  # sizes that are closer than that share their times
+KEPT = 4  # times for each size
 
 
 class Time(NamedTuple):
@@ -20,32 +22,32 @@ class Time(NamedTuple):
 
 
 class Times:
-    def __init__(self, least_times: int = 1) -> None:
-        """A size is known once it has been timed `least_times`."""
-        self._least_times = least_times
+    def __init__(self, lifetime: int, lone_lifetime: int) -> None:
+        """A time counts for so many steps. One with no other to confirm it counts for fewer."""
+        self._lifetime = lifetime
+        self._lone_lifetime = lone_lifetime
         self._recent: defaultdict[int, deque[Time]] = defaultdict(lambda: deque(maxlen=KEPT))
 
     def add(self, time: Time) -> None:
         self._recent[_bucket(time.size)].append(time)
 
     def seconds(self, size: int, step: int) -> float | None:
-        median = self._median(_bucket(size), step)
-        return median.scaled_to(size) if median else None
+        quickest = self._quickest(_bucket(size), step)
+        return quickest.scaled_to(size) if quickest else None
 
     def above(self, size: int, step: int) -> list[Time]:
         """The known times of larger sizes, the smallest first."""
         buckets = sorted(bucket for bucket in self._recent if bucket >= _bucket(size))
-        medians = (self._median(bucket, step) for bucket in buckets)
-        return [median for median in medians if median and median.size > size]
+        times = (self._quickest(bucket, step) for bucket in buckets)
+        return [time for time in times if time and time.size > size]
 
-    def _median(self, bucket: int, step: int) -> Time | None:
+    def _quickest(self, bucket: int, step: int) -> Time | None:
         times = self._recent[bucket]
-        while times and times[0].step < step - LIFETIME:
+        while times and step - times[0].step >= self._lifetime:
             times.popleft()
-        if len(times) < self._least_times:
+        if len(times) == 1 and step - times[0].step >= self._lone_lifetime:
             return None
-        # The lower of two, since what disturbs a time nearly always adds to it.
-        return sorted(times, key=lambda time: time.scaled_to(1))[(len(times) - 1) // 2]
+        return min(times, key=lambda time: time.scaled_to(1), default=None)
 
 
 def _bucket(size: int) -> int:
