@@ -68,7 +68,7 @@ class MeasuredCosts(Costs):
             return 0
         self._decodes = decodes
         self._plain_seconds = plain_seconds
-        self._depth = self._depth_that_repays()
+        self._depth = self._best_depth()
         self._draft_start = self._clock()
         return self._depth
 
@@ -103,10 +103,11 @@ class MeasuredCosts(Costs):
             times = self._drafted_steps if drafts else self._plain_steps
             times.add(Time(decodes + drafts, seconds, self._steps))
 
-    def _depth_that_repays(self) -> int:
-        """The k-th tokens of the drafts save a step if all k are accepted."""
+    def _best_depth(self) -> int:
+        """That with the most tokens a second. A draft's k-th counts if all k are accepted."""
         seconds = self._draft_tokens.seconds(self._decodes, self._steps)
         if seconds is None:
             return FIRST_DEPTH
-        chances = self._acceptance ** np.arange(1, DEEPEST + 1)
-        return max(1, np.count_nonzero(chances * self._plain_seconds > seconds))
+        depths = np.arange(1, DEEPEST + 1)
+        tokens = 1 + (self._acceptance**depths).cumsum()
+        return depths.item(np.argmax(tokens / (self._plain_seconds + depths * seconds)))

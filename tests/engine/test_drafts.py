@@ -28,6 +28,7 @@ from engine.speculation.speculator import Speculation
 from tests.support.doubles import FULL, NUMERICS, STATE, PagedExecutor, Script, limits
 from tests.support.drafters import Oracle, assert_drafts_change_nothing
 from tests.support.engines import cache_gib, edit_weights, generate, load, requests
+from tests.support.multimodal import image_requests, picture, save_multimodal
 from tests.support.tiny import EOS, VOCAB_SIZE, byte_tokenizer, save_model
 
 THINK, END_THINK = 5, 6
@@ -131,10 +132,16 @@ def test_drafts_change_no_bit_whatever_steers_a_row(
     # So that a draft's logits come in several slices.
     monkeypatch.setitem(DEFAULTS, "cpu", DEFAULTS["cpu"]._replace(logits=16 * VOCAB_SIZE))
     model = save_model(tmp_path, name)
-    plain = load(model, dtype, speculation="off")
+    plain = load(model, dtype)
     tight = load(model, dtype, steps_in_flight, kv_cache_gib=2 * cache_gib(plain, 64))
     engine = assert_drafts_change_nothing(plain, steered_jobs(grammar), tight.executor)
     assert engine.stats.preemptions > 0
+
+
+def test_drafts_after_an_image_take_their_places_in_m_rope(tmp_path):
+    saved = save_multimodal(tmp_path, "qwen3_vl")
+    jobs = image_requests(saved, [["a", picture(20, 50), "b"], ["c"]], max_tokens=24)
+    assert_drafts_change_nothing(load(tmp_path, more={"images": True}), jobs)
 
 
 def test_a_draft_token_that_breaks_the_model_harms_nothing(copy):
@@ -148,7 +155,7 @@ def test_a_draft_token_that_breaks_the_model_harms_nothing(copy):
     params = SamplingParams(max_tokens=20, temperature=1, logit_bias=((9, -100),))
     jobs = [Request(row, [10 + row] * 3, params, (row,)) for row in range(2)]
     for dtype in ("float32", "bfloat16"):
-        plain = load(copy, dtype, speculation="off")
+        plain = load(copy, dtype)
         engine = assert_drafts_change_nothing(plain, jobs, drafter=Poisoner(), accepts=False)
         assert engine.stats.drafted_tokens > 100
 

@@ -18,7 +18,8 @@ BOTH = pytest.mark.parametrize("kernels", ["cpu", "reference"])
 
 
 def load(folder, dtype="auto", steps_in_flight=None, more=None, **tuning):
-    tuning = Tuning(**{"kv_cache_gib": 0.01} | tuning)
+    """It has no drafts unless asked, since under `auto` the steps would depend on the clock."""
+    tuning = Tuning(**{"kv_cache_gib": 0.01, "speculation": "off"} | tuning)
     config = EngineConfig(str(folder), dtype=dtype, tuning=tuning, steps_in_flight=steps_in_flight)
     return Engine.load(dataclasses.replace(config, **more or {}))
 
