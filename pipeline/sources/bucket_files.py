@@ -25,14 +25,13 @@ class BucketFile(RemoteFile):
     @property
     def identity(self) -> str:
         """Without its folder, so that a copy with the same ETag is the same data."""
-        etag = self.pin.etag.strip('"')
-        return f"{self.name} {self.pin.size} {etag}"
+        return f"{self.name} {self.pin.size} {self.pin.etag}"
 
     def _fetch(self, start: int, stop: int) -> bytes:
         """By ETag for as long as that works, since reading a version needs a further permission."""
         if self.pin.version is None:
             now = self._client.head(self._key)
-            version = now.version if self.pin.has_etag(now.etag) else None
+            version = now.version if _etag_of(now) == self.pin.etag else None
             self.pin = self.pin._replace(version=version or "")
         info = ObjectInfo(self._key, self.pin.size, self.pin.etag, self.pin.version)
         try:
@@ -125,7 +124,12 @@ def _folder_left_out(
 
 
 def _file(client: BucketClient, url: BucketUrl, info: ObjectInfo) -> BucketFile:
+    pin = Pin(info.size, _etag_of(info), info.version)
+    return BucketFile(BucketUrl(url.scheme, url.bucket, info.key), pin, client)
+
+
+def _etag_of(info: ObjectInfo) -> str:
+    """Azure lists an ETag without the quotes that it has in a header."""
     if not info.etag:
         raise OSError(f"the server gives no ETag for {info.key}")
-    pin = Pin(info.size, info.etag, info.version)
-    return BucketFile(BucketUrl(url.scheme, url.bucket, info.key), pin, client)
+    return info.etag if info.etag.endswith('"') else f'"{info.etag}"'

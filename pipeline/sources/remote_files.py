@@ -25,10 +25,6 @@ class Pin(NamedTuple):
     version: str | None = ""
     rows: int | None = None  # as the first launch counted them
 
-    def has_etag(self, etag: str | None) -> bool:
-        """Azure lists an ETag without the quotes that it has in a header."""
-        return self.etag.strip('"') == (etag or "").strip('"')
-
 
 class RemoteFile(ABC):
     """It has the parts of `Path` that readers use. As text it is a URL with no secrets."""

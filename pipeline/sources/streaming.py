@@ -108,7 +108,7 @@ def pinned_files(listing: Listing, pins: Mapping[str, Pin]) -> list[RemoteFile]:
 
 
 def _as_pinned(url: str, pin: Pin, listed: RemoteFile | None) -> RemoteFile:
-    if listed and pin.has_etag(listed.pin.etag):
+    if listed and listed.pin.etag == pin.etag:
         listed.pin = pin
         return listed
     bucket = bucket_url(url)
