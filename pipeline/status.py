@@ -3,23 +3,20 @@
 import argparse
 import json
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from pipeline.base.errors import JobError
 from pipeline.cli.exits import exit_status
 from pipeline.store.activity import Activity, duration
+from pipeline.store.cards import Card, live_cards
 from pipeline.store.contents import BIASED, Contents
-from pipeline.store.leases import Card, is_local, read_card
 from pipeline.store.parts import part_name
-
-WATCH_SECONDS = 3  # a launch rewrites its card every second
 
 
 def status(run: Contents) -> dict[str, Any]:
     """The one account of a run, which the report repeats."""
-    launches = _live_launches(run)
+    launches = [] if run.succeeded else live_cards(run.storage, run.home)
     rate = sum(card["rows_per_second"] for card in launches)
     rows_left = run.manifest.rows - run.rows_done
     last_launch = run.launches.latest() or {}
@@ -57,27 +54,6 @@ def _activity(launches: list[Card], rows_left: int) -> dict[str, Any]:
         "tokens_per_second": total and total.tokens_per_second,
         "max_seconds_left": total and total.most_seconds_left(rows_left),
     }
-
-
-def _live_launches(run: Contents) -> list[Card]:
-    """Another node's launch is live if its card is seen to change: its clock is not trusted."""
-    if run.succeeded:
-        return []
-    first = _read_cards(run)
-    live = {owner: card for owner, card in first.items() if is_local(card)}
-    deadline = time.monotonic() + WATCH_SECONDS
-    while first.keys() - live.keys() and time.monotonic() < deadline:
-        time.sleep(0.1)
-        for owner, card in _read_cards(run).items():
-            if card != first.get(owner):
-                live[owner] = card
-    return list(live.values())
-
-
-def _read_cards(run: Contents) -> dict[str, Card]:
-    owners = sorted(run.storage.published(f"{run.home}/owners"))
-    cards = {owner: read_card(run.storage, run.home, owner) for owner in owners}
-    return {owner: card for owner, card in cards.items() if card}
 
 
 def in_words(found: dict[str, Any]) -> str:

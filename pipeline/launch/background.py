@@ -12,6 +12,14 @@ Result = TypeVar("Result")
 CLOSE_SECONDS = 0.3
 
 
+def ends_within(future: Future[Any], seconds: float | None) -> bool:
+    try:
+        future.exception(seconds)
+    except TimeoutError:
+        return False
+    return True
+
+
 class Background:
     """A thread that does work in the order given, and calls `wake` when there is a result.
 
@@ -46,11 +54,11 @@ class Background:
             if then:
                 then(result)
 
-    def call(self, work: Callable[[], Result]) -> Result:
-        """Waits for the result, so it is for another background thread."""
+    def start(self, work: Callable[[], Result]) -> Future[Result]:
+        """For a caller that will wait for the result itself. Any thread may call it."""
         if self._closed:
             raise CancelledError
-        return self._enqueue(work).result()
+        return self._enqueue(work)
 
     def close(self) -> None:
         """Drops the work that has not begun, and does not wait long for the rest."""

@@ -1,37 +1,27 @@
 """Decides which shards each worker gets, and stores what comes back.
 
-    supervisor: who gets what    reader: the input    writer: leases, parts and checkpoints
+    supervisor: who gets what    reader: the input    leaser: leases    writer: the write buffer
 
-Only the writer changes the store and the leases, so they need no lock. A lease waits in its queue
-behind the parts that came earlier. So a slow disk holds back new rows, which bounds memory.
+A full write buffer holds back new rows, which bounds memory.
 """
 
-import math
 import pickle
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
 from functools import partial
 
-from pipeline.launch.background import Background
+from pipeline.launch.background import Background, ends_within
 from pipeline.launch.bisector import CrashBisector
 from pipeline.launch.worker import Worker
+from pipeline.launch.write_buffer import WriteBuffer
 from pipeline.sources.source import Rows
-from pipeline.store.leases import Leases
+from pipeline.store.picker import Demand, Picked, ShardPicker
 from pipeline.store.store import Store
 from pipeline.worker.messages import Drop, Shard, Shards, Update
 
 DISPATCH_BYTES = 1 << 27  # of input, after which a message gets no further shard
-
-
-@dataclass(frozen=True)
-class Demand:
-    """What the reader is to fetch for one worker."""
-
-    wanted_rows: int
-    held_rows: int
-    candidates: list[int]  # shards, in the order in which to try them
-    trials: dict[int, list[range]]  # for those that are suspected of killing workers
+LEASE_PATIENCE_SECONDS = 3.0  # after which a bucket counts as out of reach
 
 
 class ShardDispatcher:
@@ -40,31 +30,31 @@ class ShardDispatcher:
     def __init__(
         self,
         store: Store,
-        leases: Leases,
+        picker: ShardPicker,
         read: Callable[[int], Rows],
         reader: Background,
-        writer: Background,
+        leaser: Background,
+        buffer: WriteBuffer,
     ) -> None:
         self.bisector = CrashBisector()
         self.reading = False  # whether a shard is leased, and its rows are still on their way
-        self.being_saved: set[Worker] = set()  # whose checkpoints the writer has yet to write
         self._store = store
         self._manifest = store.manifest
-        self._leases = leases
+        self._picker = picker
         self._read = read
         self._reader = reader
-        self._writer = writer
-        # Ascending, since the input is read forwards. Shards that a peer holds stay here.
-        self._unassigned = [shard for shard in store.manifest.shards if shard not in store.parts]
+        self._leaser = leaser
+        self._buffer = buffer
+        self._assigned: set[int] = set()  # finished ones too
         self._waiting: deque[Worker] = deque()
         self._fetching = False
-        self._committing: set[int] = set()
+        self._overdue: Future[Picked] | None = None  # a lease that was not waited for
         self._rows_sent: dict[int, bytes] = {}  # by shard, pickled to keep them small
 
     @property
-    def rows_being_written(self) -> int:
-        self._committing = {shard for shard in self._committing if shard not in self._store.parts}
-        return sum(map(self._manifest.size, self._committing))
+    def is_idle(self) -> bool:
+        """Whether no rows are on their way to a worker, or held back from one."""
+        return self._reader.idle and not self._buffer.is_full
 
     def rows_held(self, worker: Worker) -> int:
         return sum(map(self._manifest.size, worker.shards))
@@ -76,7 +66,7 @@ class ShardDispatcher:
 
     def dispatch(self, live: list[Worker]) -> None:
         """Has rows fetched for the next in line. One at a time keeps the input going forwards."""
-        while self._waiting and not self._fetching:
+        while self._waiting and not self._fetching and not self._buffer.is_full:
             worker = self._waiting.popleft()
             on_trial = any(map(self.bisector.suspects, worker.shards))
             if worker not in live or not worker.wants or on_trial:
@@ -84,56 +74,62 @@ class ShardDispatcher:
             demand = self._demand(worker, alone=len(live) == 1)
             if demand.candidates:
                 self._fetching = True
-                self._reader.submit(partial(self._fetch, demand), partial(self._assign, worker))
+                trials = {shard: self._trials(shard) for shard in demand.solitary}
+                fetch = partial(self._fetch, demand, trials, self._buffer.checkpoints())
+                self._reader.submit(fetch, partial(self._assign, worker))
 
     def store_update(self, worker: Worker, update: Update) -> None:
         """Has its parts committed, and its checkpoints saved."""
         worker.stats = update.stats
-        for shard in worker.shards & update.parts.keys():
+        parts = {shard: data for shard, data in update.parts.items() if shard in worker.shards}
+        for shard in parts:
             worker.shards.remove(shard)
-            self._committing.add(shard)
-            self._writer.submit(partial(self._commit, shard, update.parts[shard]))
+            self._rows_sent.pop(shard, None)
+        checkpoints = {}
         if update.checkpoints is not None:
-            held = {
-                shard: data for shard, data in update.checkpoints.items() if shard in worker.shards
-            }
-            for shard in held:
-                self.bisector.credit(shard)
             worker.saves_due -= 1
-            self.being_saved.add(worker)
-            save = partial(self._save, held)
-            self._writer.submit(save, lambda _: self.being_saved.discard(worker))
+            for shard in worker.shards & update.checkpoints.keys():
+                checkpoints[shard] = update.checkpoints[shard]
+                self.bisector.credit(shard)
+        self._buffer.add(parts, checkpoints)
 
     def take_back(self, worker: Worker) -> None:
-        self._unassigned = sorted([*self._unassigned, *worker.shards])
-        self._writer.submit(partial(self._release, list(worker.shards)))
+        """Their leases are kept, for the next worker that asks."""
+        self._assigned -= worker.shards
         worker.shards = set()
 
-    def drop_committed(self, worker: Worker) -> None:
-        """A peer that took this launch for dead may have finished its shards."""
-        if worker.shards:
-            find = partial(self._find_committed, list(worker.shards))
-            self._writer.submit(find, partial(self._drop, worker))
+    def survey_if_due(self, live: list[Worker]) -> None:
+        """A peer may have finished shards, let go of them, or taken this launch for dead."""
+        waiting = any(worker.wants for worker in live) and bool(self._unassigned())
+        if self._leaser.idle and self._picker.is_survey_due(waiting):
+            self._leaser.submit(self._picker.survey)
+        for worker in live:
+            finished = worker.shards - self._store.unfinished
+            if finished and self._leaser.idle:
+                self._leaser.submit(partial(self._close, finished), partial(self._drop, worker))
+
+    def _unassigned(self) -> set[int]:
+        return self._store.unfinished - self._assigned
 
     def _demand(self, worker: Worker, alone: bool) -> Demand:
-        self._unassigned = [shard for shard in self._unassigned if shard not in self._store.parts]
         candidates = []
-        trials = {}
-        for shard in self._unassigned:
+        suspected = set()
+        for shard in sorted(self._unassigned()):
             if not self.bisector.suspects(shard):
                 candidates.append(shard)
             elif self.bisector.may_try(shard, worker, alone):
                 candidates.append(shard)
-                trials[shard] = self.bisector.trials(shard, self._manifest.span(shard))
-        return Demand(worker.wants, self.rows_held(worker), candidates, trials)
+                suspected.add(shard)
+        return Demand(worker.wants, self.rows_held(worker), candidates, frozenset(suspected))
+
+    def _trials(self, shard: int) -> list[range]:
+        return self.bisector.trials(shard, self._manifest.span(shard))
 
     def _assign(self, worker: Worker, shards: list[Shard]) -> None:
         self._fetching = False
-        indexes = {shard.index for shard in shards}
-        if worker.death:  # while its rows were being read
-            self._writer.submit(partial(self._release, list(indexes)))
-        elif shards:
-            self._unassigned = [shard for shard in self._unassigned if shard not in indexes]
+        if shards and not worker.death:  # which may have come while its rows were being read
+            indexes = {shard.index for shard in shards}
+            self._assigned |= indexes
             worker.wants = 0
             worker.trying = None
             worker.shards |= indexes
@@ -142,34 +138,41 @@ class ShardDispatcher:
     def _drop(self, worker: Worker, committed: set[int]) -> None:
         for shard in worker.shards & committed:
             worker.shards.remove(shard)
+            self._rows_sent.pop(shard, None)
             worker.send(Drop(shard))
 
     # On the reader's thread.
 
-    def _fetch(self, demand: Demand) -> list[Shard]:
-        """About the rows that are wanted, within one worker's share of what is unfinished."""
-        room = self._writer.call(self._share) - demand.held_rows
-        shards: list[Shard] = []
-        rows = 0
+    def _fetch(
+        self, demand: Demand, trials: dict[int, list[range]], unwritten: dict[int, bytes]
+    ) -> list[Shard]:
+        shards = []
         size = 0
-        for index in demand.candidates:
+        for index, checkpoints in self._pick(demand).items():
+            if index in unwritten:
+                checkpoints = [*checkpoints, unwritten[index]]
             span = self._manifest.span(index)
-            trials = demand.trials.get(index, [])
-            if demand.held_rows or shards:  # a worker with nothing to do gets any one shard
-                if rows + len(span) > room:
-                    break
-                if trials:
-                    continue
-            checkpoints = self._writer.call(partial(self._lease, index))
-            if checkpoints is None:
-                continue
-            shard = Shard(index, span, self._rows_of(index), checkpoints, trials)
+            shard = Shard(index, span, self._rows_of(index), checkpoints, trials.get(index, []))
             shards.append(shard)
-            rows += len(span)
             size += shard.rows.table.nbytes
-            if trials or rows >= demand.wanted_rows or size > DISPATCH_BYTES:
+            if size > DISPATCH_BYTES:  # the others stay leased, and come first next time
                 break
         return shards
+
+    def _pick(self, demand: Demand) -> Picked:
+        """Leases only save compute, so an outage is no reason to wait for one."""
+        patience = 0 if self._overdue else LEASE_PATIENCE_SECONDS
+        lease = self._overdue or self._leaser.start(partial(self._picker.lease, demand))
+        is_overdue = self._store.storage.remote and not ends_within(lease, patience)
+        if is_overdue and (shards := self._picker.guess(demand)):
+            self._overdue = lease
+            self._leaser.start(partial(self._picker.take, shards))
+            return {shard: [] for shard in shards}
+        self._overdue = None
+        picked = lease.result()
+        # One that was overdue answers an earlier demand.
+        unassigned = [shard for shard in picked if shard in demand.candidates]
+        return {shard: picked[shard] for shard in self._picker.fit(demand, unassigned)}
 
     def _rows_of(self, shard: int) -> Rows:
         """Kept in case their worker dies, since a stream can only go back by starting again."""
@@ -182,41 +185,12 @@ class ShardDispatcher:
         self._rows_sent[shard] = pickle.dumps(rows)
         return rows
 
-    # On the writer's thread.
+    # On the leaser's thread.
 
-    def _share(self) -> int:
-        return math.ceil((self._manifest.rows - self._store.rows_done) / self._leases.workers())
-
-    def _lease(self, shard: int) -> list[bytes] | None:
-        """The shard's checkpoints, or None if a peer holds it or has finished it."""
-        leased = self._leases.take(shard)
-        if self._store.check(shard):  # after leasing: a peer commits, and then releases
-            self._leases.release(shard)
-        elif leased:
-            return self._store.checkpoints.read(shard)
-        self._rows_sent.pop(shard, None)
-        return None
-
-    def _release(self, shards: list[int]) -> None:
-        for shard in shards:
-            self._leases.release(shard)
-
-    def _save(self, checkpoints: dict[int, bytes]) -> None:
-        for shard, data in checkpoints.items():
-            self._store.checkpoints.write(shard, data)
-
-    def _commit(self, shard: int, part: bytes) -> None:
-        self._store.commit(shard, part)
-        self._close(shard)
-
-    def _find_committed(self, shards: list[int]) -> set[int]:
+    def _close(self, shards: set[int]) -> set[int]:
+        """Returns those that a peer has really committed."""
         committed = {shard for shard in shards if self._store.check(shard)}
-        for shard in committed:
-            self._store.storage.sync()  # or its checkpoints could vanish before its part is safe
-            self._close(shard)
+        self._store.storage.sync()  # or their checkpoints could vanish before the parts are safe
+        self._store.storage.map(self._store.checkpoints.discard, committed)
+        self._picker.leases.release(committed)
         return committed
-
-    def _close(self, shard: int) -> None:
-        self._rows_sent.pop(shard, None)
-        self._leases.release(shard)
-        self._store.checkpoints.discard(shard)

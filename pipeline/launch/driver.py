@@ -1,23 +1,29 @@
-"""Takes a job that is ready to `_SUCCESS`, which it writes only for what is really on disk."""
+"""Takes a job that is ready to `_SUCCESS`, which it writes only for what is really stored."""
 
 import contextlib
 import logging
-import secrets
-import time
-from collections.abc import Iterator
-from pathlib import Path
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
-from engine import EngineError
 from pipeline.base.errors import JobError, Stopped
-from pipeline.launch.devices import host_name
+from pipeline.base.redaction import redacted
+from pipeline.launch.background import Background, ends_within
 from pipeline.launch.pool import WorkerPool
+from pipeline.launch.run_log import RunLog
 from pipeline.launch.summary import Timeline, in_words, summarise
 from pipeline.launch.supervisor import Supervisor, check_error_rate
 from pipeline.prepare.job import Input, Job
+from pipeline.store.activity import Activity
+from pipeline.store.cards import OwnCard
+from pipeline.store.contents import home_of
+from pipeline.store.last_checks import LastChecks
 from pipeline.store.manifest import MANIFEST, Manifest
 from pipeline.store.parts import encode_part, part_name
+from pipeline.store.peers import Peers
 from pipeline.store.storage import Storage
 from pipeline.store.store import Store
 from pipeline.worker.messages import LoadEngine
@@ -25,6 +31,10 @@ from pipeline.worker.messages import LoadEngine
 log = logging.getLogger(__name__)
 
 ATTEMPTS = 2  # the second computes the parts that were lost during the first
+LEASE_SECONDS = 60  # a takeover in error costs only compute
+# For the summary and the log. A stop may take ten seconds, and saving has had six of them.
+SECONDS_AFTER_A_STOP = 1.5
+SECONDS_AFTER_A_FAILURE = 30.0
 
 
 class RunDriver:
@@ -43,31 +53,67 @@ class RunDriver:
         self._storage = storage
         self._pool = pool
         self._timeline = timeline
-        self._store = Store(storage, manifest, job.config.checkpoint.verify)
         self._started = False
+        self._has_checked = False
+        self._log: RunLog | None = None
+        stall_seconds = min(LEASE_SECONDS, job.config.launcher.stall_seconds)
+        self._card = OwnCard(storage, home_of(manifest), stall_seconds)
+        self._peers = Peers(storage, self._card)
+        self._store = Store(storage, manifest, job.config.checkpoint.verify, lazy=True)
+
+    @property
+    def speaks_for_the_run(self) -> bool:
+        """Of a thousand launches, only a few write `summary.json` and work out the score."""
+        return self._peers.is_senior or self._has_checked
 
     def run(self, load_engine: LoadEngine, keeps_log: bool) -> None:
-        with self._summarised(), contextlib.ExitStack() as stack:
-            if not self._store.succeeded:
-                if keeps_log:
-                    stack.enter_context(_log_in(self._storage.root / "_run/logs"))
-                self._compute_and_check(load_engine)
-            self._store.finish()
-
-    def _compute_and_check(self, load_engine: LoadEngine) -> None:
-        for _ in range(ATTEMPTS):
-            self._compute(load_engine)
-            if self._store.succeeded:  # a peer has made these checks
+        with self._summarised():
+            self._join()
+            if self._store.succeeded:
+                self._store.finish()
                 return
+            if keeps_log:
+                self._log = RunLog(self._storage, self._card.beat_seconds)
+            self._compute(load_engine)
+            last_checks = LastChecks(self._store, self._card, self._peers)
+            if last_checks.wait_for_turn() or not self._take_peers_word():
+                self._check(load_engine)
+            self._store.finish()
+            last_checks.release()
+
+    def _join(self) -> None:
+        # Before the first lease, or a peer would take this launch for dead.
+        self._card.beat(True, self._pool.describe(), activity=Activity("loading"))
+        self._peers.look()
+        self._read_footers()
+
+    def _read_footers(self) -> None:
+        if self._peers.is_senior:
+            self._store.read_footers(self._card.beat_if_due)
+        self._store.reopen_if_incomplete()
+
+    def _take_peers_word(self) -> bool:
+        """For the figures of the finished run. False if a part has been lost since."""
+        self._store = Store(self._storage, self._manifest, lazy=True)
+        self._read_footers()
+        return self._store.succeeded
+
+    def _check(self, load_engine: LoadEngine) -> None:
+        self._has_checked = True
+        for attempt in range(ATTEMPTS):
+            if attempt:
+                self._compute(load_engine)
+            self._require_own_folder()
+            self._input.require_same_data()
             self._read_parts_back()
             if self._store.complete:
                 break
         else:
             raise JobError(
                 f"Parts in {self._storage.root} keep being deleted or damaged after they are "
-                "written. Check the disk, and what else writes there. The same command resumes."
+                "written. Check the storage, and what else writes there. The same command resumes."
             )
-        self._input.require_same_data()
+        self._store.keep_footers()
         limit = self._job.config.max_error_rate
         admitted = self._manifest.rows - self._store.left_out_rows
         check_error_rate(self._store.failed_rows, admitted, limit, self._pool)
@@ -88,12 +134,15 @@ class RunDriver:
             import pandas  # noqa: F401 - Arrow does at the first row, when workers are waiting
 
             self._input.earlier.index()
-        Supervisor(job, self._pool, self._store, self._input, self._timeline).run()
+        Supervisor(
+            job, self._pool, self._store, self._card, self._peers, self._input, self._timeline
+        ).run()
 
     def _read_parts_back(self) -> None:
         """A store counts a part once, and would not notice what became of it afterwards."""
-        self._require_own_folder()
-        self._store = Store(self._storage, self._manifest, verify=True)
+        self._store = Store(self._storage, self._manifest, verify=True, lazy=True)
+        self._store.read_footers(self._card.beat_if_due)
+        self._store.reopen_if_incomplete()
         for shard in self._store.missing:
             log.warning("%s has gone since it was written.", part_name(shard))
 
@@ -108,36 +157,43 @@ class RunDriver:
     @contextlib.contextmanager
     def _summarised(self) -> Iterator[None]:
         """However the launch ends. `status` and the report repeat its `error`."""
-        error = None
         try:
             yield
         except Stopped as stop:
-            error = f"Stopped by {stop}."
+            self._leave(f"Stopped by {stop}.", SECONDS_AFTER_A_STOP)
             raise
         except BaseException as failure:
-            error = str(failure) or type(failure).__name__
+            self._leave(redacted(str(failure)) or type(failure).__name__, SECONDS_AFTER_A_FAILURE)
             raise
-        finally:
-            self._require_own_folder()  # its loss is the cause behind any other error
-            summary = summarise(self._store, self._pool.everyone, self._timeline) | {"error": error}
-            for line in in_words(summary, str(self._storage.root)).splitlines():
-                if self._storage.lasts or line.startswith("Warning"):
-                    print(line, flush=True)
-            self._store.write_summary(summary)
+        self._leave(None, None)
 
+    def _leave(self, error: str | None, seconds: float | None) -> None:
+        """An outage holds it up for so many seconds at most."""
+        if self._log:
+            self._log.end(error)
+        summary = summarise(self._store, self._pool.everyone, self._timeline) | {"error": error}
+        with contextlib.closing(Background("farewell", self._pool.wake)) as thread:
+            written = thread.start(partial(self._write_last_words, summary))
+            is_in_time = ends_within(written, seconds)
+        failure = written.exception() if is_in_time else None
+        if isinstance(failure, JobError):  # the folder's loss is the cause behind any other error
+            raise failure
+        for line in in_words(summary, str(self._storage.root)).splitlines():
+            if self._storage.lasts or line.startswith("Warning"):
+                print(line, flush=True)
+        if failure and not (error and isinstance(failure, OSError)):
+            raise failure
+        if failure or not is_in_time:
+            log.warning("Warning: this launch's summary and log have not been saved.")
 
-@contextlib.contextmanager
-def _log_in(folder: Path) -> Iterator[None]:
-    """A file for each launch, so that a requeue or a peer overwrites none."""
-    folder.mkdir(exist_ok=True)
-    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{host_name()}-{secrets.token_hex(2)}.log"
-    with contextlib.closing(logging.FileHandler(folder / name, encoding="utf-8")) as handler:
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
-        logging.getLogger("pipeline").addHandler(handler)
-        try:
-            yield
-        except (JobError, EngineError, Stopped) as error:
-            handler.emit(logging.makeLogRecord({"msg": f"{type(error).__name__}: {error}"}))
-            raise
-        finally:
-            logging.getLogger("pipeline").removeHandler(handler)
+    def _write_last_words(self, summary: dict[str, Any]) -> None:
+        if summary["error"]:
+            self._require_own_folder()
+        # The card first: removing a file needs no room on a disk.
+        writes: list[Callable[[], None]] = [
+            self._card.leave,
+            partial(self._store.write_summary, summary, self.speaks_for_the_run),
+        ]
+        if self._log:
+            writes.append(self._log.save)
+        self._storage.map(operator.call, writes)

@@ -9,7 +9,6 @@ import contextlib
 import errno
 import importlib.util
 from collections.abc import Iterator
-from pathlib import Path
 
 from engine import Engine
 from pipeline.base.errors import JobError
@@ -22,6 +21,7 @@ from pipeline.launch.pool import WorkerPool
 from pipeline.launch.summary import Timeline
 from pipeline.model.last_opened import LastOpened
 from pipeline.prepare.preparation import Preparation
+from pipeline.store.buckets.failures import BucketError
 from pipeline.store.opening import open_storage
 from pipeline.store.storage import Storage
 from pipeline.worker.messages import LoadEngine
@@ -48,7 +48,7 @@ class Session:
 
     def run(self, config: Config, storage: Storage | None = None) -> None:
         timeline = Timeline()
-        keeps_log = storage is None and isinstance(config.output_folder(), Path)
+        keeps_log = storage is None  # a storage that is handed in is scratch
         storage = storage or open_storage(config.output_folder())
         node_group = NodeGroup.find(config) if config.launcher.name == "local" else None
         if node_group and not node_group.leads:
@@ -63,12 +63,14 @@ class Session:
             stack.callback(preparation.earlier.close)
             pool = self._pool_for(config, lent)
             stack.callback(pool.end_job)
+            storage.probe()  # while the workers import their libraries
             oldest = _oldest(pool.replicas)
             job, manifest, run_input = preparation.build_job(oldest.local_name, oldest.capability)
             check_grader(config.eval, manifest)
             driver = RunDriver(job, manifest, run_input, storage, pool, timeline)
             driver.run(self._load_engine, keeps_log)
-            print_score(config.eval, manifest, storage)
+            if driver.speaks_for_the_run:
+                print_score(config.eval, manifest, storage)
 
     def close(self) -> None:
         self._placement = None
@@ -91,6 +93,8 @@ class Session:
 def _file_errors_explained(storage: Storage) -> Iterator[None]:
     try:
         yield
+    except BucketError as error:
+        raise JobError(str(error)) from None
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         problem = "The disk or its quota is full" if full else "A file operation failed"

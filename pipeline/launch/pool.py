@@ -6,7 +6,7 @@ import queue
 from collections import Counter
 from collections.abc import Iterator
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engine import EngineConfig
 from pipeline.base.errors import JobError
@@ -44,6 +44,9 @@ class WorkerPool:
     @property
     def stranded(self) -> bool:
         return any(worker.stranded for worker in self.everyone)
+
+    def describe(self) -> list[dict[str, Any]]:
+        return [worker.describe() for worker in self.live]
 
     def begin_job(self) -> None:
         """For any job but the first. A worker that has died since the last one is replaced."""

@@ -19,16 +19,19 @@ from pipeline.launch.progress import Progress
 from pipeline.launch.summary import Timeline
 from pipeline.launch.unfinished import unfinished_verdict
 from pipeline.launch.worker import Worker
+from pipeline.launch.write_buffer import WriteBuffer
 from pipeline.prepare.job import RATE_FROM_ROWS, Input, Job, too_many_errors
 from pipeline.prompts.images import read_image_file
-from pipeline.store.leases import Leases
+from pipeline.store.buckets.failures import BucketError
+from pipeline.store.cards import OwnCard
+from pipeline.store.peers import Peers
+from pipeline.store.picker import ShardPicker
 from pipeline.store.store import Store
 from pipeline.worker import messages as m
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
-LEASE_SECONDS = 60  # a takeover in error costs only compute
 SAVE_SECONDS = 6  # of the ten that a stop may take
 
 
@@ -40,36 +43,50 @@ def check_error_rate(failed: Counter[str], admitted: int, limit: float, pool: Wo
 
 class Supervisor:
     def __init__(
-        self, job: Job, pool: WorkerPool, store: Store, run_input: Input, timeline: Timeline
+        self,
+        job: Job,
+        pool: WorkerPool,
+        store: Store,
+        card: OwnCard,
+        peers: Peers,
+        run_input: Input,
+        timeline: Timeline,
     ) -> None:
         self._config = job.config
         self._pool = pool
         self._store = store
         self._input = run_input
         self._timeline = timeline
-        stall_seconds = min(LEASE_SECONDS, job.config.launcher.stall_seconds)
-        self._leases = Leases(store.storage, store.home, stall_seconds)
+        self._card = card
+        self._picker = ShardPicker(store, card, peers)
         self._progress = Progress(job, store, pool, timeline)
         self._reader = Background("reader", pool.wake)
         self._image_reader = Background("image reader", pool.wake)
         self._writer = Background("writer", pool.wake)
+        self._leaser = Background("leaser", pool.wake)
         self._heartbeat = Background("heartbeat", pool.wake)
-        self._threads = [self._reader, self._image_reader, self._writer, self._heartbeat]
+        self._threads = [
+            self._reader,
+            self._image_reader,
+            self._writer,
+            self._leaser,
+            self._heartbeat,
+        ]
+        self._buffer = WriteBuffer(store, self._writer, self._committed)
         self._dispatcher = ShardDispatcher(
-            store, self._leases, run_input.read, self._reader, self._writer
+            store, self._picker, run_input.read, self._reader, self._leaser, self._buffer
         )
         self._polled_at = monotonic()
         self._saved_at = monotonic()
+        self._polls_since_beat = 0
+        self._moved = True  # since the last beat
+        self._files_written = 0  # at the last poll
 
     def run(self) -> None:
         """Returns when every part exists, whoever wrote it."""
         with signals.held(), self._progress.shown():
             try:
-                # Before the first lease, or a peer would take this launch for dead.
-                self._leases.beat(True, self._describe_workers(), 0.0, self._progress.activity())
-                while not (self._store.complete and self._storage_idle):
-                    signals.check()
-                    self._turn()
+                self._supervise()
             except Stopped:
                 self._save_and_wait()
                 raise
@@ -80,12 +97,20 @@ class Supervisor:
             finally:
                 for thread in self._threads:
                     thread.close()
-                with contextlib.suppress(OSError):
-                    self._leases.leave()
+
+    def _supervise(self) -> None:
+        try:
+            while not (self._store.complete and self._storage_idle):
+                signals.check()
+                self._turn()
+        except BucketError:
+            signals.check()  # a signal makes the bucket's client give up on an outage
+            raise
 
     @property
     def _storage_idle(self) -> bool:
-        return self._reader.idle and self._writer.idle
+        threads = (self._reader, self._leaser, self._heartbeat)
+        return self._buffer.is_empty and all(thread.idle for thread in threads)
 
     def _turn(self) -> None:
         poll_at = self._polled_at + POLL_SECONDS
@@ -98,8 +123,7 @@ class Supervisor:
         if monotonic() >= save_at:
             self._saved_at = monotonic()
             for worker in self._pool.live:
-                # One at a time, so that checkpoints cannot pile up behind a slow disk.
-                if not worker.saves_due and worker not in self._dispatcher.being_saved:
+                if not worker.saves_due:
                     self._ask_to_save(worker)
         if monotonic() >= poll_at:
             self._poll()
@@ -148,11 +172,13 @@ class Supervisor:
         if update.stats.completion_tokens:
             self._timeline.mark("first token")
         if update.parts and worker.ready:
-            # Behind the parts in the writer's queue, so that the time includes writing them.
-            self._writer.submit(partial(self._timeline.mark, "last part", again=True))
             self._progress.warn_of_other_numerics(worker.ready.numerics)
         if update.parts or update.checkpoints:
             self._pool.credit(worker)
+
+    def _committed(self, shards: list[int]) -> None:
+        self._timeline.mark("last part", again=True)
+        self._leaser.submit(partial(self._picker.leases.release, shards))
 
     def _replace(self, worker: Worker, cause: str, excused: bool) -> None:
         self._dispatcher.take_back(worker)
@@ -169,33 +195,35 @@ class Supervisor:
         # Capped: after Ctrl-Z or a suspended job, the workers have not been running either.
         seconds = min(monotonic() - self._polled_at, 2 * POLL_SECONDS)
         self._polled_at = monotonic()
-        self._beat()
+        self._note_movement()
+        self._polls_since_beat += 1
+        if self._polls_since_beat >= self._card.beat_seconds and self._heartbeat.idle:
+            self._beat()
         for worker, cause in self._pool.hangs(seconds):
             self._replace(worker, cause, excused=False)
         starved = all(worker.wants and not worker.shards for worker in self._pool.live)
-        self._check_crashes(idle=starved and self._storage_idle)
+        self._check_crashes(idle=starved and self._dispatcher.is_idle and self._buffer.is_empty)
         self._check_unfinished()
-        if self._writer.idle:  # so that these checks cannot pile up behind a slow disk
-            for worker in self._pool.live:
-                self._dispatcher.drop_committed(worker)
+        self._dispatcher.survey_if_due(self._pool.live)
         self._feed_all()  # a peer may have let go of its shards
 
-    def _beat(self) -> None:
+    def _note_movement(self) -> None:
         """Peers take over from a launch that holds shards and does not move, whatever the cause."""
-        if not self._heartbeat.idle:
-            return
+        has_written = self._buffer.files_written > self._files_written
+        self._files_written = self._buffer.files_written
         busy = [worker for worker in self._pool.live if worker.shards]
         if busy:
-            moved = any(worker.stalled_seconds == 0 for worker in busy)
-        else:
-            moved = not self._dispatcher.reading and self._writer.idle
-        workers = self._describe_workers()
+            self._moved |= any(worker.stalled_seconds == 0 for worker in busy)
+        elif not self._dispatcher.reading:
+            self._moved |= has_written or self._buffer.is_empty
+
+    def _beat(self) -> None:
+        workers = self._pool.describe()
         rate = self._progress.rows_per_second()
         activity = self._progress.activity()
-        self._heartbeat.submit(partial(self._leases.beat, moved, workers, rate, activity))
-
-    def _describe_workers(self) -> list[dict[str, object]]:
-        return [worker.describe() for worker in self._pool.live]
+        self._heartbeat.submit(partial(self._card.beat, self._moved, workers, rate, activity))
+        self._moved = False
+        self._polls_since_beat = 0
 
     def _ask_to_save(self, worker: Worker) -> None:
         if worker.shards:
@@ -208,8 +236,11 @@ class Supervisor:
         for worker in awaited:
             self._ask_to_save(worker)
         self._reader.close()
-        self._writer.collect()
-        while (awaited or not self._writer.idle) and monotonic() < deadline:
+        while monotonic() < deadline:
+            with contextlib.suppress(BucketError):  # what it leaves unsaved is named below
+                self._writer.collect()
+            if not awaited and self._buffer.is_empty:
+                break
             received = self._pool.receive(deadline - monotonic())
             if received and received[0] in awaited:
                 worker, event = received
@@ -217,9 +248,12 @@ class Supervisor:
                     self._keep(worker, event)
                 if worker.saves_due <= 0 or isinstance(event, m.Died):
                     awaited.remove(worker)
-            self._writer.collect()
-        if not self._writer.idle:
-            self._progress.warn("The disk is slow, so the latest work may not be saved.")
+        if not self._buffer.is_empty:
+            self._progress.warn(
+                f"{self._store.storage.root} is slow or out of reach, so "
+                f"{self._buffer.finished_rows:,} finished rows and the latest checkpoints of "
+                f"{len(self._buffer.checkpoints()):,} shards have not been saved."
+            )
         for worker in awaited:
             self._progress.warn(f"{worker} did not answer, so it keeps only its last checkpoint.")
 
@@ -236,13 +270,13 @@ class Supervisor:
 
     def _check_unfinished(self) -> None:
         skipped = self._config.skip_rows
-        if verdict := unfinished_verdict(self._pool.live, skipped, self._reader.idle):
+        if verdict := unfinished_verdict(self._pool.live, skipped, self._dispatcher.is_idle):
             raise JobError(verdict)
 
     def _check_errors(self) -> None:
         live = self._pool.live
         held_rows = sum(map(self._dispatcher.rows_held, live))
-        admitted = held_rows + self._dispatcher.rows_being_written + self._store.rows_done
+        admitted = held_rows + self._buffer.finished_rows + self._store.rows_in_footers
         admitted -= self._store.left_out_rows
         if admitted >= RATE_FROM_ROWS:  # a smaller job is judged once its rows are stored
             failed = sum((worker.stats.open_failures for worker in live), self._store.failed_rows)

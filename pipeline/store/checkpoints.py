@@ -1,10 +1,9 @@
 """What has been sampled for shards that have no part yet. Losing it costs only compute."""
 
-import contextlib
 import itertools
 import json
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,38 +123,53 @@ def _sound_tables(files: Iterable[bytes]) -> Iterator[pa.Table]:
 
 
 class CheckpointFiles:
-    """Each checkpoint is a new file, `<shard>.<random>`, so no two writers ever meet."""
+    """Each checkpoint is a new file, `<shard>.<random>`, so no two writers ever meet.
+
+    Different shards may be read and written at once.
+    """
 
     def __init__(self, storage: Storage, home: str) -> None:
-        self.folder = f"{home}/spills"  # the name that checkpoints have on disk
+        self._folder = f"{home}/spills"  # the name that checkpoints have on disk
         self._storage = storage
         self._known: dict[int, list[str]] = {}  # the files that a shard's next one supersedes
 
     def shards(self) -> set[int]:
-        heads = (name.partition(".")[0] for name in self._storage.names(self.folder))
-        return {int(head) for head in heads if head.isdecimal()}
+        return set(self._by_shard())
+
+    def count_tokens(self, shards: Container[int]) -> int:
+        groups = [names for shard, names in self._by_shard().items() if shard in shards]
+        return sum(self._storage.map(lambda names: count_tokens(self._read(names)), groups))
 
     def read(self, shard: int) -> list[bytes]:
-        self._known[shard] = self._names(shard)
-        files = map(self._storage.read, self._known[shard])
-        return [data for data in files if data]
+        names = self._storage.names(self._folder, prefix=f"{shard}.")
+        self._known[shard] = names
+        return self._read(names)
 
     def write(self, shard: int, data: bytes) -> None:
-        name = f"{self.folder}/{shard}.{secrets.token_hex(8)}"
-        # It needs no draft, since one that is cut short fails its checksum.
-        self._storage.create(name, data)
-        with contextlib.suppress(FileNotFoundError):  # a peer has finished the shard
-            self._storage.sync(name)
-        self._storage.sync(self.folder)
-        for older in self._known.get(shard, ()):
-            self._storage.remove(older)
+        name = f"{shard}.{secrets.token_hex(8)}"
+        self._storage.put(f"{self._folder}/{name}", data)
+        self.discard(shard)
         self._known[shard] = [name]
 
     def discard(self, shard: int) -> None:
-        self._known.pop(shard, None)
-        for name in self._names(shard):
-            self._storage.remove(name)
+        """Those that this launch has read or written. The end of the run takes any others."""
+        for name in self._known.pop(shard, []):
+            self._remove(name)
 
-    def _names(self, shard: int) -> list[str]:
-        names = self._storage.names(self.folder)
-        return [f"{self.folder}/{name}" for name in names if name.startswith(f"{shard}.")]
+    def discard_all(self) -> None:
+        self._storage.map(self._remove, self._storage.names(self._folder))
+
+    def _by_shard(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        for name in self._storage.names(self._folder):
+            head = name.partition(".")[0]
+            if head.isdecimal():
+                names.setdefault(int(head), []).append(name)
+        return names
+
+    def _read(self, names: list[str]) -> list[bytes]:
+        files = (self._storage.read(f"{self._folder}/{name}") for name in names)
+        return [data for data in files if data]
+
+    def _remove(self, name: str) -> None:
+        self._storage.remove(f"{self._folder}/{name}")

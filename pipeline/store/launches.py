@@ -19,10 +19,11 @@ class Launches:
         self._storage = storage
         self._folder = f"{home}/launches"
 
-    def record(self, summary: Summary) -> None:
+    def record(self, summary: Summary, as_latest: bool) -> None:
         data = json.dumps(summary, indent=1).encode()
         self._keep(data)
-        self._storage.publish(LATEST, data, replace=True, durable=False)
+        if as_latest:
+            self._storage.put(LATEST, data, durable=False)
 
     def keep_latest(self) -> None:
         if data := self._storage.read(LATEST):
@@ -33,13 +34,12 @@ class Launches:
 
     def all(self) -> list[Summary]:
         """In the order in which they began."""
-        names = [f"{self._folder}/{name}" for name in self._storage.published(self._folder)]
-        files = {self._storage.read(name) for name in [*names, LATEST]}
+        names = [f"{self._folder}/{name}" for name in self._storage.names(self._folder)]
+        files = set(self._storage.map(self._storage.read, [*names, LATEST]))
         summaries = [summary for summary in map(_parse, files) if summary]
         return sorted(summaries, key=lambda summary: summary["started"])
 
     def _keep(self, data: bytes) -> None:
-        self._storage.make_folder(self._folder)
         name = f"{self._folder}/{xxhash.xxh3_64_hexdigest(data)}"
         self._storage.publish(name, data, durable=False)
 

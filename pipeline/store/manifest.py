@@ -94,16 +94,17 @@ class Manifest(BaseModel, frozen=True):
 
 
 def find_manifest(storage: Storage) -> Manifest | None:
-    # Parts first: read the other way round, a run that a peer has just begun would look foreign.
-    parts = [name for name in storage.names() if name.endswith(".parquet")]
     data = storage.read(MANIFEST)
-    if data is None and parts:
-        raise JobError(
-            f"{storage.root} has Parquet files, such as {min(parts)}, but no {MANIFEST}. Nothing "
-            "was changed. Choose another output."
-        )
     if data is None:
-        return None
+        parts = [name for name in storage.names() if name.endswith(".parquet")]
+        if not parts:
+            return None
+        data = storage.read(MANIFEST)  # a peer may just have begun the run
+        if data is None:
+            raise JobError(
+                f"{storage.root} has Parquet files, such as {min(parts)}, but no {MANIFEST}. "
+                "Nothing was changed. Choose another output."
+            )
     manifest = Manifest.parse(data, str(storage.root / MANIFEST))
     if manifest.model_impl == "transformers" and storage.exists(TURNED_EAGER):
         return manifest.model_copy(update={"model_impl": "eager"})

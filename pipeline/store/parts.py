@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -10,10 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.store import checksums
+from pipeline.store.buckets.failures import BucketError
 from pipeline.store.manifest import Manifest
 
 KEY = b"arriero"
 ROW_GROUP_BYTES = 1 << 26
+PART_PREFIX = "part-"
+PART_NAME = re.compile(r"part-(\d{6}|[1-9]\d{6,})\.parquet")
+SORTED_SHARDS = 10**6  # the names of so many sort as their numbers do
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,12 @@ class Footer:
 
 
 def part_name(shard: int) -> str:
-    return f"part-{shard:06}.parquet"
+    return f"{PART_PREFIX}{shard:06}.parquet"
+
+
+def shard_of(name: str) -> int | None:
+    match = PART_NAME.fullmatch(name)
+    return int(match[1]) if match else None
 
 
 def encode_part(
@@ -85,6 +95,8 @@ def read_footer(file: BinaryIO, manifest: Manifest, shard: int, verify: bool = F
         schema = part.schema_arrow
         groups = map(part.metadata.row_group, range(part.num_row_groups))
         row_counts = {part.metadata.num_rows, sum(group.num_rows for group in groups)}
+    except BucketError:  # which says nothing of the part
+        raise
     except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
         raise DamagedPart(f"it cannot be read: {error}") from None
     if (footer.run_id, footer.unit) != (manifest.run_id, shard):

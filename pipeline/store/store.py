@@ -6,46 +6,69 @@ import secrets
 from typing import Any
 
 from pipeline.store.contents import SUCCESS, Contents
-from pipeline.store.manifest import Manifest
-from pipeline.store.parts import part_name, read_footer
-from pipeline.store.storage import Storage
+from pipeline.store.footers import encode_footers
+from pipeline.store.parts import PART_PREFIX, SORTED_SHARDS, part_name, read_footer, shard_of
 
 log = logging.getLogger(__name__)
 
+FOOTERS_AT_A_TIME = 256  # while the run goes on, since leases wait behind them
+
 
 class Store(Contents):
-    def __init__(self, storage: Storage, manifest: Manifest, verify: bool = False) -> None:
-        home = f"_run/{manifest.run_id}"
-        storage.make_folder(f"{home}/spills")  # the name that checkpoints have on disk
-        for folder in (home, "_run", ".", ".."):  # whoever made them may have died before syncing
-            storage.sync(folder)
-        super().__init__(storage, manifest, verify)
+    """Different shards may be committed and checked at once."""
+
+    def reopen_if_incomplete(self) -> None:
         if self.was_finished and not self.complete:
             for shard in self.missing:
                 log.warning("%s is computed again, since it is missing.", part_name(shard))
-            storage.remove(SUCCESS)
-            storage.sync()
+            self.storage.remove(SUCCESS)
+            self.storage.sync()
+            self.was_finished = False
+
+    def list_new_parts(self) -> None:
+        """Counts peers' parts by their names alone."""
+        first = min(self.unfinished.copy(), default=0)
+        can_skip = first > 0 and len(self.manifest.shards) <= SORTED_SHARDS
+        after = part_name(first - 1) if can_skip else ""
+        names = self.storage.names(prefix=PART_PREFIX, after=after)
+        for shard in self.unfinished.intersection(map(shard_of, names)):
+            if shard in self.damaged:
+                self.check(shard)
+            else:
+                self._count_rows(shard)
+
+    def read_some_footers(self) -> None:
+        self.storage.map(self.check, self.unread[:FOOTERS_AT_A_TIME])
 
     def commit(self, shard: int, data: bytes) -> None:
-        replace = shard in self.damaged and not self.check(shard)
-        if shard in self.parts:  # a peer's
+        name = part_name(shard)
+        if shard in self.damaged and not self.check(shard):
+            self.storage.put(name, data)
+        elif shard in self.parts:  # a peer's
             self.storage.sync()  # which may have died between linking it and syncing it
-        elif self.storage.publish(part_name(shard), data, replace=replace):
-            self._count(read_footer(io.BytesIO(data), self.manifest, shard))
-        elif not self.check(shard):
-            self.commit(shard, data)  # what holds the name is damaged, and now known to be
+            return
+        elif not self.storage.publish(name, data):
+            if not self.check(shard):
+                self.commit(shard, data)  # what holds the name is damaged, and now known to be
+            return
+        self._count(read_footer(io.BytesIO(data), self.manifest, shard))
+
+    def keep_footers(self) -> None:
+        data = encode_footers(self.parts, self._versions)
+        self.storage.put(self._footers_name, data, durable=False)
 
     def finish(self) -> None:
         assert self.complete
-        self.storage.sync()  # a peer may have died between linking a part and syncing it
-        for shard in self.checkpoints.shards():
-            self.checkpoints.discard(shard)
-        self.storage.publish(SUCCESS, b"")
+        self.storage.sync()  # a peer may have died between linking a file and syncing it
+        self.checkpoints.discard_all()
+        if not self.was_finished:
+            self.storage.publish(SUCCESS, b"")
+            self.was_finished = True
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        if self.manifest.format_version == 1:
+    def write_summary(self, summary: dict[str, Any], as_latest: bool) -> None:
+        if as_latest and self.manifest.format_version == 1:
             self.launches.keep_latest()  # an earlier release wrote only summary.json
-        self.launches.record(summary)
+        self.launches.record(summary, as_latest)
 
     def _note_damage(self, shard: int, reason: str) -> None:
         if shard not in self.damaged:

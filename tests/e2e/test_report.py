@@ -14,8 +14,8 @@ from pipeline.base.errors import JobError
 from pipeline.report import charts, figures
 from pipeline.report.figures import Figures
 from pipeline.results.names import distinct_names
+from pipeline.store.cards import OwnCard
 from pipeline.store.contents import Contents
-from pipeline.store.leases import Leases
 from tests.support.damage import flip
 from tests.support.doubles import Script
 from tests.support.jobs import no_weights, says, summary
@@ -113,7 +113,7 @@ def test_damage_and_a_live_launch_are_told(run, jsonl):
     ]
     contents = Contents.at(output)
     worker = {"rank": 0, "device": "cuda:3", "host": "n2", "pid": 1}
-    Leases(contents.storage, contents.home, 60).beat(True, [worker], 0.5)
+    OwnCard(contents.storage, contents.home, 60).beat(True, [worker], 0.5)
     assert story_of(output).startswith("Running: 1 of 4 rows")
 
 

@@ -132,5 +132,5 @@ def test_a_signal_does_not_wait_for_a_stuck_disk(stop, block, monkeypatch, caplo
     monkeypatch.setattr(supervisor, "SAVE_SECONDS", 0.2)
     released = block(Store, "commit", 0, terminate)
     output = stop(engine=Terminated())
-    assert not released.is_set() and "The disk is slow" in caplog.text
+    assert not released.is_set() and "finished rows and the latest checkpoints" in caplog.text
     assert Contents.at(output).rows_done == 0

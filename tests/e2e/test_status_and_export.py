@@ -17,7 +17,7 @@ import pytest
 import pipeline
 from pipeline import export, status
 from pipeline.results.json_lines import JsonValues, json_line
-from pipeline.store import leases, manifest
+from pipeline.store import cards, manifest
 from pipeline.store.contents import Contents
 from pipeline.tasks import columns
 from tests.support.damage import flip, snapshot
@@ -53,8 +53,8 @@ def test_status_sees_a_launch_elsewhere_only_while_its_card_changes(run, monkeyp
     (output := run(engine=Script())).joinpath("part-000000.parquet").unlink()
     contents, done = Contents.at(output), threading.Event()
     with monkeypatch.context() as patch:
-        patch.setattr(leases, "_machine", lambda: "elsewhere")
-        live, dead = (leases.Leases(contents.storage, contents.home, 60) for _ in range(2))
+        patch.setattr(cards, "_machine", lambda: "elsewhere")
+        live, dead = (cards.OwnCard(contents.storage, contents.home, 60) for _ in range(2))
     worker = {"rank": 0, "device": "cuda:3", "host": "n2", "pid": 1}
     dead.beat(True, [worker | {"host": "n3"}], 9), live.beat(True, [worker], 0.5)
 
@@ -62,7 +62,7 @@ def test_status_sees_a_launch_elsewhere_only_while_its_card_changes(run, monkeyp
         while not done.wait(0.05):
             live.beat(False, [worker], 0.5)
 
-    monkeypatch.setattr(status, "WATCH_SECONDS", 1)
+    monkeypatch.setattr(cards, "DISK_WATCH_SECONDS", 1)
     (thread := threading.Thread(target=beat)).start()
     found = status.status(contents)
     done.set(), thread.join()

@@ -1,4 +1,4 @@
-"""Resuming, identity, damage and leases."""
+"""Resuming, identity and damage."""
 
 import errno
 import io
@@ -20,7 +20,6 @@ from pipeline.launch.process import cause_of_death
 from pipeline.store import manifest
 from pipeline.store.contents import Contents
 from pipeline.store.disk import Disk
-from pipeline.store.leases import Leases
 from pipeline.store.parts import KEY, DamagedPart, read_footer
 from tests.support.damage import flip, snapshot
 from tests.support.doubles import Script, ScriptForTwo
@@ -114,7 +113,7 @@ def test_a_part_with_no_checksum_of_its_own_must_have_the_right_types(run, job):
 
 def test_no_flipped_bit_of_a_part_changes_what_is_read(run, job):
     sound = Contents.at(run(**job))
-    path = sound.paths[0]
+    path = job["output"] / "part-000000.parquet"
     data = path.read_bytes()
     table = pq.read_table(path)
     chance = random.Random(0)
@@ -198,25 +197,6 @@ def test_publishing_never_overwrites(tmp_path):
     disk = Disk(tmp_path)
     assert [disk.publish("name", data) for data in (b"first", b"second")] == [True, False]
     assert snapshot(tmp_path) == {tmp_path / "name": b"first"}
-
-
-def test_a_lease_holds_while_its_owner_makes_progress(tmp_path, monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr("pipeline.store.leases.monotonic", lambda: now[0])
-    first, second, third = (Leases(Disk(tmp_path), "run", 60) for _ in range(3))
-    for peer in (first, second, third):
-        peer.beat(True, [{}, {}], 0)
-    assert first.take(0) and not second.take(0) and second.take(1) and first.workers() == 6
-    now[0] += 61
-    first.beat(True, [{}], 0)
-    assert not second.take(0)
-    now[0] += 61
-    first.beat(False, [{}], 0)
-    assert second.take(0) and not third.take(0)
-    second.leave()
-    assert third.take(0) and third.take(1)
-    third.release(0), third.release(1)
-    assert not any((tmp_path / "run/claims").iterdir())
 
 
 def test_shards_are_capped_by_rows_and_bytes(monkeypatch):

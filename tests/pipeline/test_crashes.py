@@ -21,51 +21,63 @@ from pipeline.launch.launcher import launch
 from pipeline.launch.pool import WorkerPool
 from tests.support.background import SimulatedBackground
 from tests.support.doubles import Script
+from tests.support.faulty_bucket import FaultyServer
 from tests.support.simulation import Crash, InlineWorker, SimulatedDisk, Volume
 
 PROMPTS = ["abcdefgh", "", "a stop!.", "12", "xyzxyzxy", "last!"]
+BUCKET = pytest.param("bucket", marks=pytest.mark.buckets)
+FULL_DISK = OSError(errno.ENOSPC, "No space left on device")
 
 
 class Simulation:
-    def __init__(self, config):
+    """A `place` for a run is a disk's `Volume` or a bucket's `FaultyServer`."""
+
+    def __init__(self, config, kind):
         self.config = config
+        self.kind = kind
         self.now = 0.0
         self.between_turns = lambda: None
         self.lags = lambda: False
         undisturbed = Volume()
-        self.launch(SimulatedDisk(undisturbed))
+        self.launch(undisturbed.storage())
         self.table = table_of(undisturbed)
 
-    def launch(self, disk, dp=1):
-        launch(dataclasses.replace(self.config, dp=dp), lambda config: Script()(config), disk)
+    def new_place(self, seed):
+        return Volume() if self.kind == "disk" else FaultyServer(random.Random(seed), self.wait)
 
-    def check(self, volume):
+    def wait(self, seconds):
+        self.now += seconds
+
+    def launch(self, storage, dp=1):
+        launch(dataclasses.replace(self.config, dp=dp), lambda config: Script()(config), storage)
+
+    def check(self, place):
         """What a reader would see is right so far, and says it is finished only if it is."""
-        for part in parts_of(volume):
+        for part in parts_of(place):
             assert part == self.table.slice(part["row_index"][0].as_py(), len(part))
-        assert "_SUCCESS" not in volume.entries or table_of(volume) == self.table
+        assert "_SUCCESS" not in place.files() or table_of(place) == self.table
 
-    def resume(self, volume, dp=1):
-        self.check(volume)
-        self.launch(SimulatedDisk(volume), dp)
-        summary = json.loads(volume.entries["_run/summary.json"].data)
-        assert not [name for name in volume.entries if "/spills/" in name]
-        volume.lose_power(random.Random(), 0)
-        assert "_SUCCESS" in volume.entries and table_of(volume) == self.table
-        return summary
-
-
-def parts_of(volume):
-    names = sorted(name for name in volume.entries if name.endswith(".parquet"))
-    return [pq.read_table(io.BytesIO(volume.entries[name].data)) for name in names]
+    def resume(self, place, dp=1):
+        self.check(place)
+        self.launch(place.storage(), dp)
+        files = place.files()
+        assert not [name for name in files if "/spills/" in name and "/." not in name]
+        place.lose_power(random.Random(), 0)
+        assert "_SUCCESS" in place.files() and table_of(place) == self.table
+        return json.loads(files["_run/summary.json"])
 
 
-def table_of(volume):
-    return pa.concat_tables(parts_of(volume))
+def parts_of(place):
+    files = sorted(place.files().items())
+    return [pq.read_table(io.BytesIO(data)) for name, data in files if name.endswith(".parquet")]
 
 
-@pytest.fixture
-def simulation(tiny, jsonl, monkeypatch):
+def table_of(place):
+    return pa.concat_tables(parts_of(place))
+
+
+@pytest.fixture(params=["disk", BUCKET])
+def simulation(request, tiny, jsonl, monkeypatch):
     receive, made = WorkerPool.receive, []
 
     def take_a_turn(pool, _):
@@ -80,9 +92,12 @@ def simulation(tiny, jsonl, monkeypatch):
 
     monkeypatch.setattr(WorkerPool, "receive", take_a_turn)
     monkeypatch.setattr("pipeline.launch.pool.Worker", InlineWorker)
-    monkeypatch.setattr("pipeline.launch.supervisor.Background", SimulatedBackground)
-    for module in ("launch.supervisor", "store.leases"):
+    for module in ("supervisor", "driver"):
+        monkeypatch.setattr(f"pipeline.launch.{module}.Background", SimulatedBackground)
+    for module in ("launch.supervisor", "store.cards", "store.buckets.retries"):
         monkeypatch.setattr(f"pipeline.{module}.monotonic", lambda: made[0].now)
+    for module in ("last_checks", "buckets.retries"):
+        monkeypatch.setattr(f"pipeline.store.{module}.sleep", lambda seconds: made[0].wait(seconds))
     files = pipeline.model.files  # with these cached, a launch takes milliseconds
     monkeypatch.setattr(files, "load_tokenizer", functools.cache(files.load_tokenizer))
     monkeypatch.setattr(files, "open_checkpoint", functools.cache(files.open_checkpoint))
@@ -90,7 +105,7 @@ def simulation(tiny, jsonl, monkeypatch):
     keys += ["sampling.max_tokens=8", "sampling.stop=!", "sampling.logprobs=0"]
     keys += ["checkpoint.unit_rows=2", "checkpoint.seconds=1.5", "launcher.stall_seconds=3"]
     made.append(Simulation.__new__(Simulation))
-    made[0].__init__(overrides.parse(keys))
+    made[0].__init__(overrides.parse(keys), request.param)
     return made[0]
 
 
@@ -107,22 +122,23 @@ def failing(at, error):
 def fail_everywhere(simulation, error, survival):
     resumed = 0
     for at in range(1000):
-        volume = Volume()
+        place = simulation.new_place(at)
         try:
-            simulation.launch(SimulatedDisk(volume, failing(at, error)))
+            simulation.launch(place.storage(failing(at, error)))
         except Crash:
-            volume.lose_power(random.Random(at), survival)
+            place.lose_power(random.Random(at), survival)
         except JobError as failure:
             assert "disk or its quota is full" in str(failure) and "resumes" in str(failure)
         else:
             break
-        resumed += simulation.resume(volume, dp=1 + at % 2)["resumed_tokens"] > 0
+        resumed += simulation.resume(place, dp=1 + at % 2)["resumed_tokens"] > 0
     return at, resumed
 
 
+@pytest.mark.parametrize("simulation", ["disk"], indirect=True)
 @pytest.mark.parametrize(
     ("error", "survival"),
-    [(Crash(), 0), (Crash(), 0.5), (OSError(errno.ENOSPC, "No space left on device"), 1)],
+    [(Crash(), 0), (Crash(), 0.5), (FULL_DISK, 1)],
     ids=["power loss", "partial power loss", "full disk"],
 )
 def test_a_failure_at_every_file_operation(simulation, error, survival):
@@ -130,6 +146,13 @@ def test_a_failure_at_every_file_operation(simulation, error, survival):
     assert operations > 80 and resumed_from_checkpoints > 20
 
 
+@pytest.mark.parametrize("simulation", [BUCKET], indirect=True)
+def test_a_crash_at_every_write_to_a_faulty_bucket(simulation):
+    operations, resumed_from_checkpoints = fail_everywhere(simulation, Crash(), 0)
+    assert operations > 20 and resumed_from_checkpoints > 5
+
+
+@pytest.mark.parametrize("simulation", ["disk"], indirect=True)
 def test_the_simulation_notices_a_missing_fsync(simulation, monkeypatch):
     sync = SimulatedDisk.sync
     monkeypatch.setattr(
@@ -142,7 +165,7 @@ def test_the_simulation_notices_a_missing_fsync(simulation, monkeypatch):
 def test_a_kill_loses_at_most_one_interval(simulation):
     total = sum(simulation.table["completion_tokens"].to_pylist())
     for turns in range(1, 11):
-        volume, dead, sampled = Volume(), [], []
+        place, dead, sampled = simulation.new_place(turns), [], []
         take = pipeline.worker.output_processor.OutputProcessor.take
 
         def count(output_processor, outputs, take=take, sampled=sampled, dead=dead, turns=turns):
@@ -162,9 +185,9 @@ def test_a_kill_loses_at_most_one_interval(simulation):
 
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Crash):
             patch.setattr(pipeline.worker.output_processor.OutputProcessor, "take", count)
-            simulation.launch(SimulatedDisk(volume, before))
-        volume.lose_power(random.Random(), 0)
-        again = simulation.resume(volume)["completion_tokens"] - (total - sum(sampled))
+            simulation.launch(place.storage(before))
+        place.lose_power(random.Random(), 0)
+        again = simulation.resume(place)["completion_tokens"] - (total - sum(sampled))
         assert 0 <= again <= sum(sampled[-4:])  # an interval has four turns
 
 
@@ -200,25 +223,26 @@ class Baton:
 
 
 def interleave(simulation, seed):
-    chance, volume, failures, kills = random.Random(seed), Volume(), [], []
+    chance, place, failures, kills = random.Random(seed), simulation.new_place(seed), [], []
+    longest_life = 200 if simulation.kind == "disk" else 80  # in operations
     baton, first_seen = Baton(chance, 2), {}
 
     def launch_until_done():
         for _ in range(3):
-            life = iter(range(chance.choice([chance.randrange(200), 10**6])))
+            life = iter(range(chance.choice([chance.randrange(longest_life), 10**6])))
 
             def before(_, life=life):
                 baton.offer()
-                for name, file in volume.entries.items():  # a part, once there, never changes
+                for name, data in place.files().items():  # a part, once there, never changes
                     assert (
-                        not name.endswith(".parquet") or first_seen.setdefault(name, file) is file
+                        not name.endswith(".parquet") or first_seen.setdefault(name, data) == data
                     )
                 if next(life, None) is None:
                     raise Crash
 
             try:
-                simulation.launch(SimulatedDisk(volume, before), chance.randint(1, 2))
-                assert "_SUCCESS" in volume.entries
+                simulation.launch(place.storage(before), chance.randint(1, 2))
+                assert "_SUCCESS" in place.files()
                 return
             except Crash:
                 kills.append(seed)
@@ -236,8 +260,8 @@ def interleave(simulation, seed):
     simulation.between_turns = lambda: None
     simulation.lags = lambda: False
     assert not failures, seed
-    volume.lose_power(chance, chance.random())
-    simulation.resume(volume)
+    place.lose_power(chance, chance.random())
+    simulation.resume(place)
     return len(kills)
 
 

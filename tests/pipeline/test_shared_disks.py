@@ -14,8 +14,8 @@ import pytest
 import pipeline
 from pipeline import doctor, report
 from pipeline.store.disk import Disk
-from pipeline.store.leases import Leases
 from tests.support.doubles import Script
+from tests.support.launches import Launch
 
 
 def failure(code):
@@ -95,42 +95,42 @@ def test_a_link_or_sync_that_really_fails_is_an_error(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def leases(tmp_path):
-    launches = [Leases(Disk(tmp_path), "run", 60) for _ in range(2)]
-    for launch in launches:
-        launch.beat(True, [{}], 0)
-    return launches
+def launches(tmp_path):
+    return [Launch(Disk(tmp_path)) for _ in range(2)]
 
 
 @pytest.mark.parametrize("times", [1, 100])
 @pytest.mark.parametrize("operation", ["read_bytes", "exists", "unlink"])
 def test_a_stale_lease_neither_ends_a_launch_nor_changes_hands(
-    leases, monkeypatch, operation, times
+    launches, monkeypatch, operation, times
 ):
-    first, second = leases
-    assert first.take(0)
+    first, second = launches
+    assert first.takes(0)
     monkeypatch.setattr(Path, operation, stale(getattr(Path, operation), times))
-    assert not second.take(0)
-    assert second.take(1)
+    assert not second.takes(0)
+    assert second.takes(1)
 
 
-def test_a_launch_never_waits_for_its_own_lease(leases, monkeypatch):
-    first, second = leases
+def test_a_launch_never_waits_for_its_own_lease(launches, monkeypatch):
+    first, second = launches
     with monkeypatch.context() as patch:  # the link is denied, and cannot be seen at once either
         patch.setattr(os, "link", done_but_denied(os.link, errno.EEXIST))
         patch.setattr(Path, "read_bytes", stale(Path.read_bytes, 100))
-        assert not first.take(0)
-    assert first.take(0)
-    assert not second.take(0)
+        assert not first.takes(0)
+    assert first.takes(0)
+    assert not second.takes(0)
 
 
-def test_leftovers_are_no_launches_and_hold_no_lease(leases, tmp_path):
-    card = next((tmp_path / "run/owners").iterdir())
+def test_leftovers_are_no_launches_and_hold_no_lease(launches, tmp_path):
+    first, second = launches
+    assert second.takes(0)
+    card = next(tmp_path.glob("_run/*/owners/*"))
     for name in (".0123.tmp", ".nfs0001"):
         card.with_name(name).write_bytes(card.read_bytes())
-    (tmp_path / "run/claims/0.0").write_bytes(b"\xff\x00")
-    assert leases[0].workers() == 2
-    assert leases[0].take(0)
+    card.with_name("0123").write_bytes(b"")
+    next(tmp_path.glob("_run/*/claims/0.0")).write_bytes(b"\xff\x00")
+    assert first.takes(0)
+    assert first.peers.workers == 2
 
 
 def test_every_reader_passes_over_a_draft(run, jsonl, tmp_path, monkeypatch):

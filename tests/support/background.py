@@ -15,10 +15,10 @@ class SimulatedBackground(Background):
             if not lags():
                 background._run_queued()
 
-    def call(self, work):
-        future = self._enqueue(work)
+    def start(self, work):
+        future = super().start(work)
         self._run_queued()
-        return future.result()
+        return future
 
     def _serve(self):
         pass

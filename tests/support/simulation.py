@@ -3,6 +3,7 @@ in their launcher's thread."""
 
 import errno
 import io
+import itertools
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from engine import TokenBatch
 from pipeline.launch.worker import Worker
 from pipeline.model.files import load_tokenizer
 from pipeline.store.disk import Disk
+from pipeline.store.storage import Version
 from pipeline.tasks.generate import Generate
 from pipeline.worker import messages as m
 from pipeline.worker.open_rows import OpenShard, tokenise_rows
@@ -34,6 +36,12 @@ class Volume:
         self.entries = {}
         self.durable = {}
 
+    def storage(self, before=lambda writes: None):
+        return SimulatedDisk(self, before)
+
+    def files(self):
+        return {name: file.data for name, file in self.entries.items() if file is not FOLDER}
+
     def lose_power(self, chance, odds):
         """Each unsynced change survives with these odds, whatever happens to the others."""
         kept = {".": FOLDER}
@@ -54,7 +62,14 @@ class SimulatedDisk(Disk):
         super().__init__(Path("/simulated"))
         self.volume, self.before = volume, before
 
-    def names(self, folder="."):
+    def version(self, name):
+        self.before(False)
+        file = self.volume.entries.get(name)
+        if not isinstance(file, File):
+            return None
+        return Version(len(file.data), str(hash(file.data)))
+
+    def list_folder(self, folder):
         self.before(False)
         return [os.path.basename(name) for name in _inside(self.volume.entries, folder)]
 
@@ -119,12 +134,14 @@ class InlineWorker(Worker):
     """The real output processor and task, with no process and no thread. `work` takes one step."""
 
     tokenizers = {}
+    pids = itertools.count()
 
     def _start(self):
         self._steps = 0
+        self._pid = next(self.pids)  # so that no two workers' parts have the same bytes
 
     def describe(self, rank=0):
-        return {"rank": self.replica, "host": "here", "pid": 0, "device": "cpu"}
+        return {"rank": self.replica, "host": "here", "pid": self._pid, "device": "cpu"}
 
     def brief(self, start):
         self.send(start)

@@ -24,6 +24,7 @@ from typing import NamedTuple
 from pipeline.base import signals
 from pipeline.base.drafts import replacing
 from pipeline.base.errors import JobError
+from pipeline.base.locations import BucketUrl, Location
 from pipeline.config.schema import Config
 from pipeline.launch.cluster.nodes import Agent, Node
 from pipeline.launch.devices import Device, assign_devices, capacity, host_name
@@ -73,7 +74,7 @@ class NodeGroup:
             os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID")
         ]
         # On disk, a node group is called a team.
-        card = config.output_folder() / "_run" / "-".join(["team", *step, str(number)])
+        card = _card_path(config.output_folder(), "-".join(["team", *step, str(number)]))
         return cls(size, place, devices, card, config.launcher.wait_seconds)
 
     @property
@@ -135,7 +136,8 @@ class NodeGroup:
         except Empty:
             raise JobError(
                 f"Only {len(members) + 1} of a replica's {self.size} nodes reached {address} in "
-                f"launcher.wait_seconds={self.seconds:g}. They must be alike and share the output."
+                f"launcher.wait_seconds={self.seconds:g}. They must be alike and share "
+                f"{self.card.parent}."
             ) from None
         finally:
             self.card.unlink(missing_ok=True)
@@ -149,11 +151,18 @@ class NodeGroup:
     def _read_card(self) -> dict:
         deadline = time.monotonic() + self.seconds
         # By listing: NFS remembers for a while that a name was missing.
-        while self.card not in self.card.parent.glob("team-*"):
+        while self.card not in self.card.parent.glob("*team-*"):
             if time.monotonic() > deadline:
-                raise JobError(f"{self.card} did not appear. All nodes must share the output.")
+                raise JobError(f"{self.card} did not appear. All nodes must share its folder.")
             time.sleep(0.2)
         return json.loads(self.card.read_text())
+
+
+def _card_path(output: Location, name: str) -> Path:
+    """Never in a bucket, which has no file modes to keep the key from its other readers."""
+    if isinstance(output, BucketUrl):
+        return Path.cwd() / f".arriero-{name}"
+    return output / "_run" / name
 
 
 def _warn_of_idle_nodes() -> None:

@@ -1,0 +1,83 @@
+"""The other launches of a run, as one listing of their cards shows them."""
+
+import functools
+from typing import NamedTuple
+
+from pipeline.store.cards import STALLED, Card, OwnCard, is_known_dead, read_card
+from pipeline.store.storage import Storage
+
+SENIORS = 4
+KNOWN_CARDS = 16  # a launch reads no more, and takes the others to be like these
+
+
+class Sighting(NamedTuple):
+    tag: str
+    since: float  # on the clock of our own card
+
+
+class Peers:
+    """Only `look` and `is_gone` make requests. Other threads may read the attributes."""
+
+    def __init__(self, storage: Storage, own: OwnCard) -> None:
+        self.launches = 1  # live ones, with this one
+        self.rank = 0  # of this launch among them, by age
+        self._storage = storage
+        self._own = own
+        self._seen: dict[str, Sighting] = {}  # by the name of a card
+        self._cards: dict[str, Card] = {}
+        self._live: set[str] = set()
+        self._their_workers = 0
+
+    @property
+    def is_senior(self) -> bool:
+        """What concerns the whole run is left to the oldest launches, or N would do it N times."""
+        return self.rank < SENIORS
+
+    @property
+    def workers(self) -> int:
+        """Of all live launches, this one and those still loading included."""
+        return max(1, self._own.workers + self._their_workers)
+
+    def look(self) -> None:
+        own = self._own
+        silent_before = own.clock - own.stall_seconds
+        versions = self._storage.versions(own.folder)
+        versions.pop(own.owner, None)
+        versions.pop(own.owner + STALLED, None)
+        seen = {}
+        for name, version in versions.items():
+            earlier = self._seen.get(name)
+            if earlier and earlier.tag == version.tag:
+                seen[name] = earlier
+            else:
+                seen[name] = Sighting(version.tag, own.clock)
+        self._seen = seen
+        self._read_some_cards()
+        dead = {name for name, sighting in seen.items() if sighting.since <= silent_before}
+        dead.update(name for name, card in self._cards.items() if is_known_dead(card))
+        self._count({name for name in seen.keys() - dead if not name.endswith(STALLED)})
+        if self.is_senior:  # so that no later launch has to watch them for a minute
+            self._storage.map(self._storage.remove, [f"{own.folder}/{name}" for name in dead])
+
+    def is_gone(self, owner: str) -> bool:
+        """Whether it has left, died or stalled."""
+        if owner in self._seen:
+            return owner not in self._live
+        return not self._storage.exists(f"{self._own.folder}/{owner}")  # it may just have joined
+
+    def _read_some_cards(self) -> None:
+        cards = {name: card for name, card in self._cards.items() if name in self._seen}
+        names = [name for name in self._seen if name not in cards][: KNOWN_CARDS - len(cards)]
+        read = functools.partial(read_card, self._storage, self._own.folder)
+        for name, card in zip(names, self._storage.map(read, names), strict=True):
+            if card is not None:
+                cards[name] = card
+        self._cards = cards
+
+    def _count(self, live: set[str]) -> None:
+        self._live = live
+        self.launches = len(live) + 1
+        self.rank = len([name for name in live if name < self._own.owner])
+        sizes = [len(card["workers"]) for name, card in self._cards.items() if name in live]
+        usual_size = sum(sizes) / len(sizes) if sizes else self._own.workers
+        self._their_workers = round(len(live) * usual_size)
