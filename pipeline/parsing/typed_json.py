@@ -1,6 +1,8 @@
 """`parse=[json]`: a column whose type follows from a JSON schema."""
 
+import functools
 import json
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +10,8 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from pipeline.base import json_text
+
+log = logging.getLogger(__name__)
 
 MAX_DEPTH = 16
 KINDS = {str: "string", bool: "boolean", int: "integer", float: "number", type(None): "null"}
@@ -49,12 +53,20 @@ class TypedJson:
     def __init__(self, schema: str) -> None:
         self._root = json.loads(schema)
         self.type, self._convert = self._shape(self._root, ())
+        self._warn_once = functools.cache(log.warning)
 
     def parse(self, text: str) -> Any:
         try:
-            return self._convert(json_text.loads(text))
+            value = json_text.loads(text)
         except ValueError:
             return None
+        typed = self._convert(value)
+        if typed is None and value is not None:
+            self._warn_once(
+                "Warning: an answer does not fit the type of the column json, which is null for "
+                'it. The text is in completion. A schema without "type" allows a value of any type.'
+            )
+        return typed
 
     def _shape(self, schema: Any, outer: tuple[Any, ...]) -> Shape:
         """`outer` has the schemas that this one lies in."""

@@ -294,3 +294,10 @@ def test_the_report_of_a_run_with_turns_says_why_it_shows_no_prompt(run, jsonl):
     output = run(TURNS, data=jsonl([{"turns": ["a", "b"]}]), engine=says("ok"))
     assert report.main([str(output)]) == 0
     assert "only under prompt.store" in (output / "_run/report.html").read_text()
+
+
+def test_a_later_stage_reads_a_conversation_as_a_chat(run, jsonl):
+    first = run(TURNS, "output_column=answer", data=jsonl([{"turns": ["a"]}]), engine=says("b"))
+    keys = ["prompt.column=answer_conversation", "prompt.store=true", "prompt.chat=true"]
+    scored = run(*keys, task="score", data=first)
+    assert list(pipeline.load(scored).rendered_prompt) == ["<s><user>a<end><bot>"]

@@ -137,3 +137,9 @@ def test_a_schema_gives_the_type():
         {"tag": None, "scores": [1.0, None], "any": '"x"', "node": {"n": None, "next": '{"n": 1}'}}
     ]
     assert typed.parse('{"tag": "a"') is typed.parse("[]") is None
+
+
+def test_an_answer_that_the_column_cannot_hold_is_not_dropped_in_silence(caplog):
+    typed = TypedJson('{"properties": {"sure": {"type": "boolean"}}}')
+    assert typed.parse("null") is None and not caplog.text
+    assert typed.parse('"yes"') is None and "does not fit" in caplog.text
