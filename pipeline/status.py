@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.base.errors import JobError
+from pipeline.base.redaction import redacted
 from pipeline.cli.exits import exit_status
 from pipeline.store.activity import Activity, duration
 from pipeline.store.cards import Card, live_cards
@@ -19,7 +20,7 @@ def status(run: Contents) -> dict[str, Any]:
     launches = [] if run.succeeded else live_cards(run.storage, run.home)
     rate = sum(card["rows_per_second"] for card in launches)
     rows_left = run.manifest.rows - run.rows_done
-    last_launch = run.launches.latest() or {}
+    last_error = (run.launches.latest() or {}).get("error")
     stopped = not run.succeeded and not launches
     return {
         "complete": run.succeeded,
@@ -34,7 +35,7 @@ def status(run: Contents) -> dict[str, Any]:
         "truncated_tokens": run.truncated_tokens,
         "damaged_parts": {part_name(shard): reason for shard, reason in run.damaged.items()},
         "missing_parts": [part_name(shard) for shard in run.missing] if run.was_finished else [],
-        "last_error": last_launch.get("error") if stopped else None,
+        "last_error": redacted(last_error) if stopped and last_error else None,
         "numerics": run.numerics,
         "workers": [worker for card in launches for worker in card["workers"]],
         "rows_per_second": rate,

@@ -57,6 +57,18 @@ def test_each_kind_of_request(model, tmp_path):
     assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat)
 
 
+def test_its_runs_may_live_in_a_bucket(model, s3, tmp_path, monkeypatch):
+    from pipeline.lm_eval.model import ArrieroLM
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    pairs = requests(("The sky", " is blue"))
+    on_disk, in_bucket = (
+        ArrieroLM(pretrained=model, device="cpu", output=output).loglikelihood(pairs)
+        for output in (str(tmp_path / "runs"), s3.url)
+    )
+    assert in_bucket == on_disk and len(s3.storage().names()) == 1
+
+
 def test_the_command_scores_a_task_and_resumes(model, jsonl, file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     rows = jsonl([{"q": f"{i}?", "options": ["a", "b"], "gold": i % 2} for i in range(4)])
