@@ -53,7 +53,8 @@ def export(
     with open_storage(target.parent).writing(target.name) as file:
         written = WRITERS[suffix](rows, file)
     stored = sum(footer.records for footer in run.parts.values())
-    log.info("Wrote %s rows to %s. The run has %s.", f"{written:,}", target, f"{stored:,}")
+    count = "1 row" if written == 1 else f"{written:,} rows"
+    log.info("Wrote %s to %s. The run has %s.", count, target, f"{stored:,}")
     if warning := failure_warning(run.failed_rows, run.rows_done):
         log.warning("%s", warning)
 

@@ -28,7 +28,8 @@ GROUP_NAMES = {"task.name": "task", "launcher.name": "launcher"}
 class LLM:
     """It takes a run's keys, and so does each call, where they hold for that call alone.
 
-    The LLM's own keys go to each call whose task has a use for them.
+    Its own keys go to each call whose task has a use for them.
+
     A sampling key needs no section: `temperature=0.7`. Rows are a list of strings, chats or dicts,
     a DataFrame, a Dataset or a path. A call stores its rows only under `output` or `output_root`.
     """

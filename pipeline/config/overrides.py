@@ -90,11 +90,8 @@ def from_python(
     for key, value in values.items():
         if key not in DEFAULTS:
             raise unknown_key(key)
-        if (
-            key in TEXT_KEYS
-            and TEXT_KEYS[key].is_list
-            and isinstance(value, str | os.PathLike | BucketUrl)
-        ):
+        takes_a_list = key in TEXT_KEYS and TEXT_KEYS[key].is_list
+        if takes_a_list and isinstance(value, str | os.PathLike | BucketUrl):
             value = [value]
         values[key] = _literal(value)
     arguments = [f"{key}={name}" for key, name in groups.items()]

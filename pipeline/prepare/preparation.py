@@ -194,6 +194,7 @@ class Preparation:
             chat=prompts.chat,
             batch=prompts.batch,
             has_images=prompts.has_images,
+            opens_thought=prompts.opens_thought,
             input_schema=scan.columns.schema,
             json_columns=sorted(scan.columns.as_json),
             output_schema=outputs.schema,

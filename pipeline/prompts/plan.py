@@ -14,7 +14,7 @@ from pipeline.base.errors import JobError
 from pipeline.base.paths import local_path
 from pipeline.config.legacy import warn_of_old_rule
 from pipeline.config.schema import Config, Prompt
-from pipeline.parsing.reasoning import will_reason
+from pipeline.parsing.reasoning import left_open, will_reason
 from pipeline.prompts import openai_batch
 from pipeline.prompts.chat_template import ChatTemplate, Dropped
 from pipeline.prompts.chats import CHAT_NAMES
@@ -31,6 +31,8 @@ from pipeline.prompts.template import SHOTS, Template, template_names
 from pipeline.sources.source import PROMPT_NAMES, Columns, match_column
 
 log = logging.getLogger(__name__)
+
+EXAMPLE = "Hello"  # the user's message in the chat that a template is tried on
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class PromptPlan:
     has_images: bool = False  # in their column, or in chats; if not, no tower is loaded
     prefill: dict[str, str] = dataclasses.field(default_factory=dict)  # its `names`
     reasons: bool = False  # the chat template lets the model reason first
+    opens_thought: bool = False  # the prompt ends inside the reasoning
     whole_chats: bool = False  # they may end with an answer, since none is to follow
 
     @classmethod
@@ -142,20 +145,24 @@ def plan_prompts(
             raise JobError(f"prompt.truncate_column is {cut!r}, which the prompt does not use.")
     chat = _uses_chat(config, tokenizer, column, kind, bool(images))
     reasons = False
+    opens_thought = False
     if chat:
         chat_template = rules.chat_template(
             settings, tokenizer, bool(vision and vision.images_first)
         )
         example = _try_chat_template(config, chat_template, strict=kind == "text")
         if example is not None:
-            reasons = will_reason(chat_template.source, example + (settings.prefill or ""))
+            example += settings.prefill or ""
+            reasons = will_reason(chat_template.source, example)
+            # A marker in the system message opens nothing, and a Batch line has its own switches.
+            opens_thought = not batch and bool(left_open(example.rpartition(EXAMPLE)[2]))
         if reasons:
             warn_of_reasoning(config, chat_template.source)
     elif settings.date != Prompt.date:
         log.warning("Warning: prompt.date has no effect, since no chat template is in use.")
     plan = PromptPlan(column, template, names, cut, chat, images, answers, shots, batch)
     prefill = prefill_names(settings.prefill, columns)
-    plan = dataclasses.replace(plan, prefill=prefill, reasons=reasons)
+    plan = dataclasses.replace(plan, prefill=prefill, reasons=reasons, opens_thought=opens_thought)
     system = _column_beside_chat(config, columns, plan, "system", settings.system_column)
     tools = _column_beside_chat(config, columns, plan, "tools", settings.tools_column)
     where = _where_columns(config, columns)
@@ -303,7 +310,7 @@ def _try_chat_template(config: Config, template: ChatTemplate, strict: bool) -> 
         )
     try:
         template.check()
-        text = template.render([{"role": "user", "content": "Hello"}])
+        text = template.render([{"role": "user", "content": EXAMPLE}])
     except JobError:
         raise
     except Exception as error:  # the template is a program, and can raise anything
