@@ -70,8 +70,8 @@ test-buckets: setup $(if $(shell command -v minio),,$(S3_SERVER)/bin/minio)
 	$(BIN)/pytest -m buckets $(ARGS)
 
 $(S3_SERVER)/bin/minio:
-	@command -v micromamba >/dev/null || { echo 'These tests need an S3 server. Put minio on the \
-	PATH, or micromamba, which then installs it from conda-forge.' >&2; exit 1; }
+	@command -v micromamba >/dev/null || { echo 'These tests need an S3 server. Put minio on the' \
+	  'PATH, or micromamba, which then installs it from conda-forge.' >&2; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(S3_SERVER) --channel conda-forge minio-server
 
 test-clusters: setup

@@ -318,18 +318,16 @@ def test_no_secret_is_shown(scheme, clock, monkeypatch, caplog):
 
 
 def test_google_takes_one_write_a_second_to_a_name(monkeypatch):
-    with MockCloud("gs") as cloud:
+    with MockCloud("gs", monkeypatch) as cloud:
         cloud.write_interval = 1.0
-        monkeypatch.setenv("GOOGLE_BASE_URL", cloud.endpoint)
         open_storage(location(cloud.url, "url")).probe()
         assert cloud.throttled and not cloud.blobs
         assert "NoSuchBucket" in refusal("gs://other/run")
 
 
 def test_azure_takes_a_connection_string(monkeypatch):
-    with MockCloud("az") as cloud:
+    with MockCloud("az", monkeypatch) as cloud:
         monkeypatch.delenv("AZURE_STORAGE_TOKEN")
-        monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", cloud.endpoint)
         string = f"BlobEndpoint={cloud.endpoint};SharedAccessSignature=sv=1&sig={SECRET}"
         monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", string)
         open_storage(location(cloud.url, "url")).probe()

@@ -21,9 +21,7 @@ def storage(request, tmp_path, monkeypatch):
     elif request.param == "s3":
         yield request.getfixturevalue("s3").storage()
     else:
-        with MockCloud(request.param) as cloud:
-            monkeypatch.setenv("GOOGLE_BASE_URL", cloud.endpoint)
-            monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", cloud.endpoint)
+        with MockCloud(request.param, monkeypatch) as cloud:
             yield open_storage(location(cloud.url, "url"))
 
 

@@ -24,9 +24,11 @@ class Blob(NamedTuple):
 
 
 class MockCloud(LoopbackServer):
-    def __init__(self, scheme):
+    def __init__(self, scheme, monkeypatch):
         super().__init__({"gs": _Google, "az": _Azure}[scheme])
         self.url = f"{scheme}://{BUCKET}/run"
+        variable = {"gs": "GOOGLE_BASE_URL", "az": "AZURE_STORAGE_ENDPOINT"}[scheme]
+        monkeypatch.setenv(variable, self.endpoint)
         self.blobs = {}
         self.generations = itertools.count(1)
         self.lock = threading.Lock()

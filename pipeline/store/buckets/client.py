@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from pipeline.base.locations import BucketUrl
 from pipeline.store.buckets.clouds import CLOUD_VARIABLES
-from pipeline.store.buckets.failures import ObjectChanged as ObjectChanged
 from pipeline.store.buckets.sender import Sender
 
 TAIL_BYTES = 1 << 16
