@@ -205,6 +205,21 @@ def test_a_signal_interrupts_a_request_that_hangs(s3, bucket, listening):
     released.set()
 
 
+def test_a_signal_leaves_no_upload_open(s3, bucket, listening, monkeypatch):
+    for module in (client, writer):
+        monkeypatch.setattr(module, "PIECE_BYTES", 5 << 20)
+    s3.latency = 0.3
+
+    def stop(request):
+        s3.fail_next()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    s3.fault = stop
+    with pytest.raises(Stopped), bucket.writing("large") as file:
+        file.write(bytes(6 << 20))
+    assert s3.counts["abort"] or s3.counts["multipart"] == 4  # begin, two pieces, end
+
+
 def test_wrong_settings_fail_at_once(s3, clock, monkeypatch):
     assert "NoSuchBucket" in refusal("s3://no-such-bucket/run")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"wrong-{SECRET}")

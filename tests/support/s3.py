@@ -20,6 +20,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, unquote, urlsplit
 
+from engine.process.lifetime import die_with_parent
 from pipeline.base.locations import location
 from pipeline.store.opening import open_storage
 
@@ -84,7 +85,9 @@ def s3_server():
         }
         address = f"--address=127.0.0.1:{port}"
         command = [find_server(), "server", "--quiet", address, f"{folder}/data"]
-        with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, env=environment, stdout=subprocess.DEVNULL, preexec_fn=die_with_parent
+        ) as process:
             try:
                 while not _is_ready(port):
                     assert process.poll() is None, "the S3 server did not start"

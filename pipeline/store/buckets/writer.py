@@ -33,8 +33,9 @@ class ObjectWriter(io.BufferedIOBase):
         self._pieces: queue.Queue[bytes | None] = queue.Queue(maxsize=1)  # None ends them
         self._aborted = False
         self._error: Exception | None = None
-        self._thread = threading.Thread(target=self._upload, args=(client, key), daemon=True)
-        self._thread.start()
+        # Not Thread.join, which takes the thread for ended once a signal has interrupted it.
+        self._ended = threading.Event()
+        threading.Thread(target=self._upload, args=(client, key), daemon=True).start()
 
     def writable(self) -> bool:
         return True
@@ -54,16 +55,17 @@ class ObjectWriter(io.BufferedIOBase):
     def finish(self) -> None:
         self._hand_over(bytes(self._piece))
         self._hand_over(None)
-        while self._thread.is_alive():
-            self._thread.join(SIGNAL_SECONDS)
+        while not self._ended.is_set():
+            self._ended.wait(SIGNAL_SECONDS)
         if self._error:
             raise self._error
 
     def abort(self) -> None:
+        """If the last piece has already gone, the upload ends whole instead."""
         self._aborted = True
         with contextlib.suppress(queue.Full):
             self._pieces.put_nowait(None)
-        self._thread.join(ABORT_SECONDS)
+        self._ended.wait(ABORT_SECONDS)
 
     def _hand_over(self, piece: bytes | None) -> None:
         while not self._error:
@@ -77,6 +79,7 @@ class ObjectWriter(io.BufferedIOBase):
             client.put_pieces(key, iter(self._next_piece, None))
         except Exception as error:
             self._error = error
+        self._ended.set()
 
     def _next_piece(self) -> bytes | None:
         piece = self._pieces.get()
