@@ -28,6 +28,32 @@ class Disk(Storage):
         self._made: set[str] = set()  # folders
         self._anchored: set[str] = set()  # those that power loss cannot take away
 
+    def publish(self, name: str, data: bytes, *, durable: bool = True) -> bool:
+        return self._write(name, data, self.link, durable)
+
+    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        self._write(name, data, self.rename, durable)
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[BinaryIO]:
+        with replacing(self.root / name) as draft, draft.open("wb") as file:
+            yield file
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return _past_stale_handles((self.root / name).read_bytes)
+        except FileNotFoundError:
+            return None
+
+    def open(self, name: str) -> BinaryIO:
+        return _past_stale_handles(lambda: (self.root / name).open("rb"))
+
+    def exists(self, name: str) -> bool:
+        try:
+            return _past_stale_handles((self.root / name).exists)
+        except FileNotFoundError:
+            return False
+
     def names(self, folder: str = ".", *, prefix: str = "", after: str = "") -> list[str]:
         return sorted(name for name in self.list_folder(folder) if is_listed(name, prefix, after))
 
@@ -37,51 +63,6 @@ class Disk(Storage):
         names = self.names(folder, prefix=prefix, after=after)
         found = {name: self.version(os.path.normpath(f"{folder}/{name}")) for name in names}
         return {name: version for name, version in found.items() if version}
-
-    def version(self, name: str) -> Version | None:
-        try:
-            status = _past_stale_handles((self.root / name).stat)
-        except FileNotFoundError:
-            return None
-        if not stat.S_ISREG(status.st_mode):
-            return None
-        return Version(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}")
-
-    def list_folder(self, folder: str) -> list[str]:
-        try:
-            return _past_stale_handles(lambda: os.listdir(self.root / folder))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-
-    def exists(self, name: str) -> bool:
-        try:
-            return _past_stale_handles((self.root / name).exists)
-        except FileNotFoundError:
-            return False
-
-    def open(self, name: str) -> BinaryIO:
-        return _past_stale_handles(lambda: (self.root / name).open("rb"))
-
-    def read(self, name: str) -> bytes | None:
-        try:
-            return _past_stale_handles((self.root / name).read_bytes)
-        except FileNotFoundError:
-            return None
-
-    def make_folder(self, name: str) -> None:
-        if self._made:
-            self.root.stat()  # a root that has been removed stays so
-        (self.root / name).mkdir(parents=True, exist_ok=True)
-
-    def create(self, name: str, data: bytes) -> None:
-        _past_stale_handles(lambda: (self.root / name).write_bytes(data))
-
-    def link(self, name: str, new: str) -> None:
-        """It refuses to overwrite, so the first finisher wins."""
-        os.link(self.root / name, self.root / new)
-
-    def rename(self, name: str, new: str) -> None:
-        os.replace(self.root / name, self.root / new)
 
     def remove(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -98,19 +79,6 @@ class Disk(Storage):
 
     def probe(self) -> None:
         """A disk with no hard links says so at the first `publish`."""
-
-    def publish(
-        self, name: str, data: bytes, *, replace: bool = False, durable: bool = True
-    ) -> bool:
-        return self._write(name, data, self.rename if replace else self.link, durable)
-
-    def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        self._write(name, data, self.rename, durable)
-
-    @contextlib.contextmanager
-    def writing(self, name: str) -> Iterator[BinaryIO]:
-        with replacing(self.root / name) as draft, draft.open("wb") as file:
-            yield file
 
     def _write(self, name: str, data: bytes, move: Move, durable: bool) -> bool:
         folder = os.path.dirname(name)
@@ -150,6 +118,38 @@ class Disk(Storage):
                 return False
             raise
         return True
+
+    # The system calls that only a disk has. A simulated disk replaces them.
+
+    def list_folder(self, folder: str) -> list[str]:
+        try:
+            return _past_stale_handles(lambda: os.listdir(self.root / folder))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def version(self, name: str) -> Version | None:
+        try:
+            status = _past_stale_handles((self.root / name).stat)
+        except FileNotFoundError:
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        return Version(status.st_size, f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+    def make_folder(self, name: str) -> None:
+        if self._made:
+            self.root.stat()  # a root that has been removed stays so
+        (self.root / name).mkdir(parents=True, exist_ok=True)
+
+    def create(self, name: str, data: bytes) -> None:
+        _past_stale_handles(lambda: (self.root / name).write_bytes(data))
+
+    def link(self, name: str, new: str) -> None:
+        """It refuses to overwrite, so the first finisher wins."""
+        os.link(self.root / name, self.root / new)
+
+    def rename(self, name: str, new: str) -> None:
+        os.replace(self.root / name, self.root / new)
 
 
 class ScratchDisk(Disk):

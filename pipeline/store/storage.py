@@ -28,9 +28,7 @@ class Storage(ABC):
     remote = False  # True where each operation is a request, which takes time and costs money
 
     @abstractmethod
-    def publish(
-        self, name: str, data: bytes, *, replace: bool = False, durable: bool = True
-    ) -> bool:
+    def publish(self, name: str, data: bytes, *, durable: bool = True) -> bool:
         """Puts the file if it is absent. Returns False if other bytes have taken the name."""
 
     @abstractmethod
@@ -39,7 +37,7 @@ class Storage(ABC):
 
     @abstractmethod
     def writing(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """As `put`, for a file of any size. Nothing changes if the block raises."""
+        """A `put` of any size, which need not be durable. Nothing changes if the block raises."""
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
@@ -78,15 +76,6 @@ class Storage(ABC):
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """For a function that waits for this storage. A bucket makes several calls at once."""
         return [function(item) for item in items]
-
-    def published(self, folder: str) -> list[str]:
-        return [name for name in self.names(folder) if not name.startswith(".")]
-
-    def make_folder(self, name: str) -> None:  # noqa: B027
-        pass
-
-    def create(self, name: str, data: bytes) -> None:
-        self.put(name, data)
 
 
 def is_listed(name: str, prefix: str, after: str) -> bool:

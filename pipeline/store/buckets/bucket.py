@@ -22,12 +22,7 @@ class Bucket(Storage):
         self.root = root
         self._client = client or client_for(root)
 
-    def publish(
-        self, name: str, data: bytes, *, replace: bool = False, durable: bool = True
-    ) -> bool:
-        if replace:
-            self.put(name, data)
-            return True
+    def publish(self, name: str, data: bytes, *, durable: bool = True) -> bool:
         return self._client.put_if_absent(self._key(name), data)
 
     def put(self, name: str, data: bytes, *, durable: bool = True) -> None:
