@@ -14,6 +14,10 @@ import torch
 from engine.config import EngineConfig
 from engine.core import Engine
 from engine.request import Output, Request, SamplingParams
+from engine.scheduling.sequence import Sequence
+from engine.speculation.costs import Costs
+from engine.speculation.drafter import Draft
+from engine.speculation.speculator import Speculation
 
 MODEL = {
     "model_type": "qwen3_moe",
@@ -40,10 +44,31 @@ SETTINGS = [
 ]
 
 
+class KnownAnswers:
+    """Drafts up to three right tokens, and then a wrong one."""
+
+    def __init__(self, answers: dict[Any, list[Output]]) -> None:
+        self._answers = answers
+
+    def draft(self, sequences: list[Sequence], most: list[int]) -> list[Draft]:
+        return list(map(self._draft, sequences, most))
+
+    def forget(self, sequence: Sequence) -> None:
+        pass
+
+    def _draft(self, sequence: Sequence, most: int) -> Draft:
+        done = len(sequence.tokens) - sequence.prompt_length
+        ahead = self._answers[sequence.request.id, sequence.sample][done : done + 3]
+        tokens = [*(output.token for output in ahead), MODEL["vocab_size"] - 1][:most]
+        return Draft(tokens, ["known"] * len(tokens))
+
+
 class StepChecks:
     def __init__(self, folder: Path, config: EngineConfig) -> None:
         (folder / "config.json").write_text(json.dumps(MODEL))
-        tuning = dataclasses.replace(config.tuning, kv_cache_gib=0.25, max_num_seqs=64)
+        tuning = dataclasses.replace(
+            config.tuning, kv_cache_gib=0.25, max_num_seqs=64, speculation="off"
+        )
         self._config = dataclasses.replace(
             config, model=str(folder), tuning=tuning, random_weights=True, steps_in_flight=2
         )
@@ -62,6 +87,7 @@ class StepChecks:
         yield "engine: batch against alone", same(max_num_seqs=1, prefix_cache=False)
         yield "engine: whole prompts against chunks", same(max_num_batched_tokens=45)
         yield "engine: overlap on against off", same(steps_in_flight=1)
+        yield "engine: drafts against none", self._same_with_drafts
         if self._config.device == "cuda":
             yield "engine: graph against eager", same(graphs=False)
             yield "engine: fast mode", functools.partial(self._near_reference, reproducible=False)
@@ -83,7 +109,14 @@ class StepChecks:
         return found
 
     def _same(self, **changes: Any) -> None:
-        found = self._generate(self._load(**changes))
+        self._compare(self._generate(self._load(**changes)))
+
+    def _same_with_drafts(self) -> None:
+        engine = Engine(self._load().executor, Speculation(KnownAnswers(self._expected), Costs()))
+        self._compare(self._generate(engine))
+        assert engine.stats.accepted_tokens, "no draft token was accepted"
+
+    def _compare(self, found: dict[Any, list[Output]]) -> None:
         wrong = [key for key, outputs in self._expected.items() if found[key] != outputs]
         assert not wrong, f"{len(wrong)} of {len(found)} samples differ, such as {wrong[0]}"
 

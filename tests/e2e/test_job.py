@@ -35,7 +35,7 @@ def test_layout_and_tuning_change_no_bit(run, jsonl):
     others = {
         "dp": run(*job, "dp=2", "checkpoint.unit_rows=3"),
         "uncached": run(*job, "engine.prefix_cache=false"),
-        "cramped": run(*job, "engine.kv_cache_gib=0.0001"),
+        "cramped": run(*job, "engine.kv_cache_gib=0.0001", "engine.speculation=ngram"),
         "alone": run(*job, "engine.max_num_seqs=1", "engine.max_num_batched_tokens=5"),
     }
     for output in others.values():

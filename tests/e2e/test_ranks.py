@@ -18,6 +18,7 @@ from tests.support.doubles import PagedExecutor, limits
 from tests.support.engines import load
 from tests.support.jobs import no_weights, summary
 from tests.support.model_files import save_adapter, to_bin
+from tests.support.stopping import with_fixed_steps
 from tests.support.tiny import largest_error, load_reference, save_model
 
 JOB = ["sampling.temperature=1", "sampling.logprobs=0", "sampling.n=2", "engine.kv_cache_gib=0.01"]
@@ -150,7 +151,7 @@ class LosesARank:
     number: int
 
     def __call__(self, config):
-        engine = Engine.load(config)
+        engine = Engine.load(with_fixed_steps(config))
         submit = engine.executor.submit
 
         def counted(step):

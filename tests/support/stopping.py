@@ -3,9 +3,16 @@
 import os
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine import Engine
+
+
+def with_fixed_steps(config):
+    """Under `auto`, how many steps a job takes depends on the clock."""
+    if config.speculation != "auto":
+        return config
+    return replace(config, tuning=replace(config.tuning, speculation="off"))
 
 
 @dataclass
@@ -18,7 +25,7 @@ class StopsAt:
     launcher: int = os.getpid()
 
     def __call__(self, config):
-        engine = self.load(config)
+        engine = self.load(with_fixed_steps(config))
         submit = engine.executor.submit
 
         def counted(step):
@@ -39,7 +46,7 @@ class KilledAt:
     steps: int
 
     def __call__(self, config):
-        engine = Engine.load(config)
+        engine = Engine.load(with_fixed_steps(config))
         submit = engine.executor.submit
 
         def counted(step):
