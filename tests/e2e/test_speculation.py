@@ -6,7 +6,8 @@ import re
 import pyarrow.parquet as pq
 import pytest
 
-from engine import EngineError
+from engine import Engine, EngineError
+from engine.speculation.costs import Costs
 from pipeline import LLM, plan
 from pipeline.base.errors import JobError
 from pipeline.config import overrides
@@ -33,6 +34,13 @@ def draft(target, tmp_path_factory):
     return save_relative(target, tmp_path_factory.mktemp("draft") / "model", padding=45)
 
 
+def untimed(config):
+    """A tiny draft model costs as much as its target, so by the clock it would soon rest."""
+    engine = Engine.load(config)
+    engine._speculator._costs = Costs()
+    return engine
+
+
 def test_killed_and_resumed_with_any_drafts_a_job_equals_one_without(
     run, stop, target, draft, capsys
 ):
@@ -45,7 +53,7 @@ def test_killed_and_resumed_with_any_drafts_a_job_equals_one_without(
     job += [f"output={output}", f"engine.speculation={draft}"]
     with pytest.raises(JobError, match="killed"):
         run(*job, "checkpoint.seconds=0.01", "launcher.max_restarts=0", engine=KilledAt(20))
-    assert pq.read_table(run(*job)) == pq.read_table(expected)
+    assert pq.read_table(run(*job, engine=untimed)) == pq.read_table(expected)
 
     totals = summary(output)
     assert totals["resumed_tokens"] and 0 < totals["accepted_tokens"] <= totals["drafted_tokens"]
@@ -57,7 +65,7 @@ def test_killed_and_resumed_with_any_drafts_a_job_equals_one_without(
 @pytest.mark.parametrize("layout", ["dp=2", "tp=2", "pp=2"])
 def test_a_draft_model_serves_every_layout(run, target, draft, layout):
     job = [*JOB, f"model={target}", layout]
-    output = run(*job, f"engine.speculation={draft}")
+    output = run(*job, f"engine.speculation={draft}", engine=untimed)
     assert summary(output)["accepted_tokens"] > 0
     assert pq.read_table(output) == pq.read_table(run(*job, OFF))
 
