@@ -70,7 +70,6 @@ def desk(run, tiny, roomy, pooled, jsonl, tmp_path, monkeypatch):
     jsonl([{"question": "1+1?", "answer": "#### 2"}] * 2, "test.jsonl")
     jsonl([{"question": "2?", "answer": "2"}] * 8, "train.jsonl")
     (tmp_path / "reviews.csv").write_text("id,review\n1,Good\n")
-    (tmp_path / "schema.json").write_text('{"enum": ["good", "bad"]}')
     (tmp_path / "jobs").symlink_to(ROOT / "jobs")
 
 
