@@ -22,7 +22,7 @@ def test_selfcheck_names_each_broken_kernel_and_goes_on(tmp_path, monkeypatch):
         assert code == bool(names)
         return names
 
-    short = [dataclasses.replace(params, max_tokens=3) for params in steps.SETTINGS[:2]]
+    short = [dataclasses.replace(params, max_tokens=4) for params in steps.SETTINGS[:2]]
     monkeypatch.setattr(steps, "SETTINGS", short)
     assert failed() == []
     logsumexp = CpuKernels.logsumexp
