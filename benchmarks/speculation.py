@@ -50,6 +50,7 @@ def chats(tokenizer: Any, messages: list[str], **sampling: Any) -> list[Request]
 
 
 def passage_cases(args: argparse.Namespace) -> Iterator[Case]:
+    """The default model copies loosely. In an edit it rewords and cuts, but leaves most typos."""
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     for task, instruction in INSTRUCTIONS.items():
         texts = map(with_typos, PASSAGES) if task == "edit" else PASSAGES

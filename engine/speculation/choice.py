@@ -3,16 +3,16 @@
 from engine.caches import KvCache
 from engine.config import Limits
 from engine.errors import EngineError
-from engine.speculation.costs import MOST_CREDIT, Costs, MeasuredCosts
-from engine.speculation.drafter import Drafter
+from engine.speculation.costs import Costs, MeasuredCosts
 from engine.speculation.forced import ForcedDrafter
+from engine.speculation.model import ModelDrafter
 from engine.speculation.ngrams import NgramDrafter
 from engine.speculation.speculator import Speculation
 from engine.step import Executor
 
 
 def choose_speculation(
-    setting: str, executor: Executor, draft_model: Drafter | None = None
+    setting: str, executor: Executor, draft_model: ModelDrafter | None = None
 ) -> Speculation | None:
     if setting == "off":
         return None
@@ -26,8 +26,8 @@ def choose_speculation(
             f"engine.speculation={setting} needs a model that generates tokens from a paged KV "
             "cache, with no recurrent state. Leave the key out."
         )
-    if draft_model:  # it has prompts to compute before it can save anything
-        return Speculation(ForcedDrafter(draft_model), MeasuredCosts(credit=MOST_CREDIT))
+    if draft_model:
+        return Speculation(ForcedDrafter(draft_model), draft_model.costs)
     return Speculation(ngrams, Costs())
 
 

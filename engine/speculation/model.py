@@ -5,17 +5,21 @@ It draws with the target's settings and random numbers, so the two often agree e
 
 import dataclasses
 import math
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from engine.scheduling.cache_manager import CacheManager
 from engine.scheduling.sequence import Sequence, make_sequences
+from engine.speculation.costs import DEEPEST
 from engine.speculation.drafter import NO_DRAFT, Draft
+from engine.speculation.model_costs import ModelCosts
 from engine.step import Executor, NewRequest, Step
 
 LEAST_PROBABILITY = 0.4  # a token below it is the last of its draft, since it is probably wrong
 KINDS_OF_EVIDENCE = 5  # equal ranges of probability
+MOST_LAG = 2 * DEEPEST  # tokens. A follower that lacks more has to catch up before it drafts
 
 
 class Follower:
@@ -62,34 +66,47 @@ class Follower:
 class ModelDrafter:
     """A sequence costs nothing until its first draft. One that has no room here gets none."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, clock: Callable[[], float] = time.perf_counter) -> None:
         self._executor = executor
         self._limits = executor.limits
+        self.costs = ModelCosts(self._limits.max_num_seqs, clock)
         self._caches = CacheManager(self._limits)
         self._free_slots = list(range(self._limits.max_num_seqs))
         self._followers: dict[Sequence, Follower] = {}
         self._step = Step()  # the next to be submitted
 
     def draft(self, sequences: list[Sequence], most: list[int]) -> list[Draft]:
-        self._step = Step()
-        followers = [self._prepare(*wanted) for wanted in zip(sequences, most, strict=True)]
-        drafting = [follower for follower in followers if follower]
-        while drafting:
-            results = self._sample([follower.sequence for follower in drafting])
-            for follower, (token, logprob) in zip(drafting, results, strict=True):
-                follower.append(token, logprob)
-            drafting = [follower for follower in drafting if follower.drafting]
-        return [_copy(follower.draft) if follower else NO_DRAFT for follower in followers]
+        wanted = {target: count for target, count in zip(sequences, most, strict=True) if count}
+        behind = [target for target in wanted if self._is_behind(target)]
+        if behind and self.costs.may_catch_up:
+            with self.costs.catching_up():
+                self._draft(dict.fromkeys(behind, 1))
+        level = {target: count for target, count in wanted.items() if not self._is_behind(target)}
+        drafts = self._draft(level)
+        return [drafts.get(target, NO_DRAFT) for target in sequences]
 
     def forget(self, sequence: Sequence) -> None:
         if follower := self._followers.pop(sequence, None):
             self._caches.release(follower.sequence.tables)
             self._free_slots.append(follower.sequence.slot)
 
+    def _is_behind(self, target: Sequence) -> bool:
+        follower = self._followers.get(target)
+        return not follower or len(target.tokens) - follower.confirmed > MOST_LAG
+
+    def _draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, Draft]:
+        self._step = Step()
+        followers = {target: self._prepare(target, count) for target, count in wanted.items()}
+        drafting = [follower for follower in followers.values() if follower]
+        while drafting:
+            results = self._sample([follower.sequence for follower in drafting])
+            for follower, (token, logprob) in zip(drafting, results, strict=True):
+                follower.append(token, logprob)
+            drafting = [follower for follower in drafting if follower.drafting]
+        return {target: follower.draft for target, follower in followers.items() if follower}
+
     def _prepare(self, target: Sequence, count: int) -> Follower | None:
         """Its follower, with the blocks for a draft of so many tokens. None if it cannot be had."""
-        if not count:
-            return None
         end = min(len(target.tokens) + count, self._limits.max_model_len)
         follower = None
         if end > len(target.tokens):
@@ -153,8 +170,3 @@ class ModelDrafter:
         sampled = wait()
         tokens = np.asarray(sampled.tokens, np.int32).tolist()
         return list(zip(tokens, np.asarray(sampled.logprobs).tolist(), strict=True))
-
-
-def _copy(draft: Draft) -> Draft:
-    """The caller may trim it."""
-    return Draft(draft.tokens[:], draft.evidence[:])

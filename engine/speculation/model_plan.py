@@ -13,7 +13,7 @@ from engine.machine import GIB
 # Drafts pay only while few rows run, so the draft model needs room for only a few.
 CACHE_SHARE = 1 / 8
 LEAST_CACHE_BYTES = GIB / 16
-MOST_SEQUENCES = 128
+MOST_SEQUENCES = {"cpu": 8, "cuda": 128}
 MOST_BATCHED_TOKENS = 2048
 
 
@@ -53,7 +53,7 @@ def _draft_config(config: EngineConfig, target: BaseCheckpoint, draft: Checkpoin
     """It runs whole beside rank 0, whatever `tp` and `pp` are."""
     tuning = replace(
         config.tuning,
-        max_num_seqs=min(memory.sequences(config), MOST_SEQUENCES),
+        max_num_seqs=min(memory.sequences(config), MOST_SEQUENCES[config.device]),
         max_num_batched_tokens=min(memory.batched_tokens(config), MOST_BATCHED_TOKENS),
         model_impl="native",
         speculation="off",

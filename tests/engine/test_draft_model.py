@@ -21,15 +21,17 @@ def target(tmp_path_factory):
     return save_confident(tmp_path_factory.mktemp("target"))
 
 
+def untimed_drafter(model, **tuning):
+    return ModelDrafter(load(model, **tuning).executor, clock=lambda: 0)
+
+
 def with_drafts(target, draft, **tuning):
     """Its costs are assumed and not timed, so that its counts are always the same."""
-    drafter = ModelDrafter(load(draft, speculation="off", **tuning).executor)
-    executor = load(target, speculation="off").executor
-    return Engine(executor, Speculation(drafter, Costs()))
+    return Engine(load(target).executor, Speculation(untimed_drafter(draft, **tuning), Costs()))
 
 
 def same_bits(engine, target, jobs):
-    return generate(engine, jobs) == generate(load(target, speculation="off"), jobs)
+    return generate(engine, jobs) == generate(load(target), jobs)
 
 
 @pytest.mark.parametrize("name", ["llama", "ministral"])
@@ -51,8 +53,8 @@ def test_wrong_drafts_and_another_size_of_embedding_change_no_bit(target, tmp_pa
 
 def test_after_a_wrong_draft_it_drafts_as_if_it_had_made_none(target, tmp_path):
     draft = save_relative(target, tmp_path / "draft", noise=0.03)
-    remembering = ModelDrafter(load(draft, speculation="off").executor)
-    forgetting = ModelDrafter(load(draft, speculation="off").executor)
+    remembering = untimed_drafter(draft)
+    forgetting = untimed_drafter(draft)
 
     class Both:
         forget = remembering.forget
@@ -64,7 +66,7 @@ def test_after_a_wrong_draft_it_drafts_as_if_it_had_made_none(target, tmp_path):
                 forgetting.forget(sequence)
             return drafts
 
-    engine = Engine(load(target, speculation="off").executor, Speculation(Both(), Costs()))
+    engine = Engine(load(target).executor, Speculation(Both(), Costs()))
     generate(engine, requests([3, 30], presence_penalty=3, **SAMPLED))
     assert engine.stats.drafted_tokens - engine.stats.accepted_tokens > 20
 
@@ -84,20 +86,53 @@ def test_a_row_that_has_no_room_in_the_draft_model_goes_undrafted(target, limit)
     assert cramped.stats.accepted_tokens == cramped.stats.drafted_tokens
 
 
+class Timed:
+    """Runs a model and its drafter on a clock that only their steps move."""
+
+    def __init__(self, model):
+        self.now = 0.0
+        self.computed = 0  # by the draft model
+        target, draft = load(model).executor, load(model, max_num_seqs=8).executor
+        self._charge(target, share=1)
+        self._charge(draft, share=0.2)
+        drafter = ModelDrafter(draft, clock=lambda: self.now)
+        self.engine = Engine(target, Speculation(drafter, drafter.costs))
+
+    def _charge(self, executor, share):
+        def submit(step):
+            self.now += share * (0.4 + 0.05 * len(step.tokens))
+            if share < 1:
+                self.computed += len(step.tokens)
+            return Runner.submit(executor, step)
+
+        executor.submit = submit
+
+
 def test_rows_compute_a_shared_prefix_once_in_the_draft_model_too(target):
-    executor = load(target, speculation="off").executor
-    computed = []
+    timed = Timed(target)
+    generate(timed.engine, requests([200], n=8, max_tokens=6))
+    assert 200 < timed.computed < 400
 
-    def submit(step):
-        computed.extend(step.tokens)
-        return Runner.submit(executor, step)
 
-    executor.submit = submit
-    engine = Engine(
-        load(target, speculation="off").executor, Speculation(ModelDrafter(executor), Costs())
-    )
-    generate(engine, requests([200], n=8, max_tokens=4))
-    assert 200 < len(computed) < 400
+def test_a_long_prompt_does_not_stop_the_drafts_of_its_own_row(target):
+    timed = Timed(target)
+    generate(timed.engine, requests([190], max_tokens=60))
+    assert timed.engine.stats.accepted_tokens > 30
+
+
+def test_prompts_whose_answers_are_too_short_to_repay_them_are_mostly_left_alone(target):
+    timed = Timed(target)
+    for job in requests([240] * 12, max_tokens=5):
+        generate(timed.engine, [job])
+    assert 240 < timed.computed < 3 * 240
+
+
+def test_full_steps_get_no_drafts_and_the_last_long_row_does(target):
+    timed = Timed(target)
+    *short, long = requests([100] * 21, max_tokens=10)
+    long = dataclasses.replace(long, params=dataclasses.replace(long.params, max_tokens=80))
+    generate(timed.engine, [long, *short])
+    assert timed.computed < 300 and timed.engine.stats.accepted_tokens > 30
 
 
 def test_its_weights_and_cache_come_out_of_the_memory_for_the_engine(target, monkeypatch):
@@ -113,7 +148,7 @@ def test_its_weights_and_cache_come_out_of_the_memory_for_the_engine(target, mon
 
     monkeypatch.setattr("engine.execution.runner.Runner", Measured)
     monkeypatch.setattr("engine.speculation.model_loading.Runner", Measured)
-    monkeypatch.setattr("engine.speculation.model_plan.MOST_SEQUENCES", 4096)  # to use it all
+    monkeypatch.setattr("engine.speculation.model_plan.MOST_SEQUENCES", {"cpu": 4096})
     load(target, speculation=str(target), kv_cache_gib=None, memory_fraction=0.5, max_num_seqs=4096)
     assert len(held) == 2 and sum(held) == pytest.approx(total / 2, rel=0.001)
 
