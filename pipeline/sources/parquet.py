@@ -19,7 +19,7 @@ from pipeline.sources.partitions import Partition, partition_schema, with_partit
 from pipeline.sources.remote_files import DataFile, RemoteFile
 from pipeline.sources.rules import Rules
 from pipeline.sources.source import Row, has_column
-from pipeline.sources.tables import SAVED_INPUTS, TableSource, refuse_large_rows
+from pipeline.sources.tables import SAVED_INPUTS, TableSource
 from pipeline.store.buckets.threads import AT_ONCE, in_threads
 
 
@@ -58,14 +58,15 @@ class ParquetSource(TableSource):
                 with self._open(file, verify=file not in self._verified) as parquet:
                     self._verified.add(file)
                     self.row_counts[file] = parquet.metadata.num_rows
-                    yield from self._file_batches(parquet, partition, first, start, names)
+                    yield from self._file_batches(file, parquet, partition, first, start, names)
             first += self.row_counts[file]
 
-    def _should_skip_to(self, start: int) -> bool:
-        return start >= self._skips_from
+    def _needs_new_stream(self, start: int, names: Sequence[str]) -> bool:
+        return names != self._stream_names or start >= self._skips_from
 
     def _file_batches(
         self,
+        file: DataFile,
         parquet: pq.ParquetFile,
         partition: Partition,
         first: int,
@@ -73,22 +74,21 @@ class ParquetSource(TableSource):
         names: Sequence[str] | None,
     ) -> Iterator[tuple[int, pa.Table]]:
         """`first` is the index of the file's first row. Row groups before `start` are not read."""
-        assert self._open_file
         ranges = self._rules.range_columns(parquet)
         columns = None if names is None else self._stored_names(parquet.schema_arrow, names)
+        threaded = isinstance(file, Path)  # no signal could end a request on Arrow's threads
+        file_end = first + parquet.metadata.num_rows
         index = first
         if index >= start:  # an empty file has columns too
             yield index, self._no_rows(parquet.schema_arrow, ranges, partition)
         for number, group in enumerate(row_groups(parquet)):
             end = index + group.num_rows
             if end > start:
-                # A compressed file would be unpacked again.
-                compressed = is_compressed(self._open_file)
-                self._skips_from = 1 + (first + parquet.metadata.num_rows if compressed else end)
+                # To skip within a compressed file, it would be unpacked again.
+                self._skips_from = 1 + (file_end if is_compressed(file) else end)
                 size = batch_rows(group)
-                for batch in parquet.iter_batches(size, [number], columns, use_threads=False):
+                for batch in parquet.iter_batches(size, [number], columns, threaded):
                     table = _with_ranges(pa.table(batch), ranges, index - first)
-                    refuse_large_rows(table, index)
                     yield index, self._completed(table, partition)
                     index += len(batch)
                 if index != end:
@@ -172,8 +172,9 @@ class ParquetSource(TableSource):
 
 
 def _folder_of(file: DataFile) -> Path:
-    is_placed = isinstance(file, Path) and file.parent.name != SAVED_INPUTS
-    return file.parent if is_placed else Path.cwd()
+    if isinstance(file, RemoteFile) or file.parent.name == SAVED_INPUTS:
+        return Path.cwd()
+    return file.parent
 
 
 def _with_ranges(table: pa.Table, ranges: dict[str, range], offset: int) -> pa.Table:

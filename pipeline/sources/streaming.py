@@ -83,7 +83,7 @@ def choose_files(url: str, listing: Listing) -> list[RemoteFile]:
     if not files and not listing.left_out:
         raise JobError(f"data matches no file: {url}.")
     if {listing.root / "state.json", listing.root / "dataset_dict.json"} & files.keys():
-        raise JobError(f"{url} is a saved dataset, which must be on a disk. Copy it to one.")
+        raise JobError(f"{redacted(url)} is a saved dataset. Copy it to a disk, and give that.")
     names = dict.fromkeys(files, True) | dict.fromkeys(listing.left_out, False)
     return [files[name] for name in data_files(names)]
 

@@ -45,7 +45,7 @@ class TableSource(Source):
             size = table.nbytes // max(1, len(table))
             if limit is not None:
                 table = table[: limit - first]
-            refuse_large_rows(table, first)
+            _refuse_large_rows(table, first)
             for row in self._scanned_values(table, wanted):
                 yield size, row
         if self._widened:  # a value that the wider type would round stops the job now, not later
@@ -61,7 +61,7 @@ class TableSource(Source):
     def read(self, start: int, stop: int, columns: Columns, wanted: Sequence[str]) -> Rows:
         names = columns.schema.names
         goes_back = self._current is None or start < self._current[0]
-        if goes_back or names != self._stream_names or self._should_skip_to(start):
+        if goes_back or self._needs_new_stream(start, names):
             self._stream = self.batches(start, names)
             self._stream_names = names
             self._current = next(self._stream, None)
@@ -71,7 +71,9 @@ class TableSource(Source):
             first, table = self._current
             if first + len(table) > start:
                 piece = table[max(0, start - first) : stop - first]
-                pieces.append(piece.select([name for name in piece.column_names if name in kept]))
+                piece = piece.select([name for name in piece.column_names if name in kept])
+                _refuse_large_rows(piece, max(start, first))  # a scan of footers cannot
+                pieces.append(piece)
             if first + len(table) >= stop:
                 break
             self._current = next(self._stream, None)
@@ -79,8 +81,8 @@ class TableSource(Source):
         values = self._values(pieces, joined, wanted)
         return Rows(values, joined, in_table=columns.texts_and_ids(set(wanted)))
 
-    def _should_skip_to(self, start: int) -> bool:
-        """Whether a new stream would reach that row sooner than the open one."""
+    def _needs_new_stream(self, start: int, names: Sequence[str]) -> bool:
+        """Whether the open one lacks a column, or a new one would reach that row sooner."""
         return False
 
     def _scanned_values(self, table: pa.Table, wanted: Sequence[str]) -> list[Row]:
@@ -114,7 +116,7 @@ def join_tables(pieces: list[pa.Table], schema: pa.Schema) -> pa.Table:
     return pa.concat_tables(tables, promote_options="default").combine_chunks()
 
 
-def refuse_large_rows(table: pa.Table, first: int) -> None:
+def _refuse_large_rows(table: pa.Table, first: int) -> None:
     if table.nbytes > MAX_ROW:
         for index in range(len(table)):
             if table[index : index + 1].nbytes > MAX_ROW:

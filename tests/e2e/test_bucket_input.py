@@ -196,6 +196,15 @@ def test_memory_and_disk_do_not_grow_with_the_corpus(s3, tmp_path, cache, monkey
     assert not cache.exists()
 
 
+def test_what_footers_cannot_show_stops_the_job_when_it_is_read(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr("pipeline.sources.tables.MAX_ROW", 1000)
+    pq.write_table(pa.table({"prompt": ["short", "long" * 1000]}), tmp_path / "a.parquet")
+    url = s3.upload(tmp_path / "a.parquet", "a.parquet")
+    assert read(url, limit=1).values == [{"prompt": "short"}]
+    with pytest.raises(JobError, match="Row 1 of the data is a row of more than"):
+        read(url)
+
+
 def replace_when_workers_start(monkeypatch, replace):
     supervise = Supervisor.run
     monkeypatch.setattr(Supervisor, "run", lambda self: (replace(), supervise(self)))
