@@ -189,7 +189,7 @@ def test_after_a_signal_all_requests_share_a_short_wait(s3, bucket, clock, liste
     for _ in range(5):
         with pytest.raises(BucketError):
             bucket.put("checkpoint", b"2")
-    assert 15 <= clock.now < 25
+    assert 6 <= clock.now < 15
 
 
 def test_a_signal_interrupts_a_request_that_hangs(s3, bucket, listening):

@@ -10,6 +10,7 @@ STATUS = re.compile(r"status code: ((\d{3})[ A-Za-z]*)")
 HOST = re.compile(r"Error performing [A-Z]+ \w+://(?:[^/\s]*@)?([^/?\s]+)")
 PREAMBLE = re.compile(r"^Generic \w+ error: |^.*credential provider: ")
 LOGIN = re.compile(r"performing token request|get-access-token")
+REDIRECT = "redirect without LOCATION"
 BUSY_CODES = ("RequestTimeout", "IncompleteBody", "OperationAborted")
 EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired", "InvalidToken", "AuthenticationFailed")
 # Found only in the text's last part, which is not fit to be shown.
@@ -49,41 +50,47 @@ class Failure(NamedTuple):
 
 
 def understand(error: BaseException) -> Failure:
-    from obstore import exceptions
-
     text, _, details = str(error).partition("\n\nDebug source:")
-    code = _element("Code", text)
-    host = HOST.search(text)
-    who = host[1] if host else "the server"
-    status = STATUS.search(text)
-    cause = redacted(PREAMBLE.sub("", text.partition("\n")[0]))
-    silence = next((words for sign, words in SILENCES.items() if sign in text + details), None)
-    if status:
-        # Never the whole reply, in which S3 repeats the key's id and the session's token.
-        said = filter(None, [status[1].strip(), code, redacted(_element("Message", text))])
-        cause = f"{who} answered {': '.join(said)}".rstrip(".")
-    elif silence:
-        cause = f"{who} gave no answer: {silence}"
-
-    if code in ("NoSuchBucket", "ContainerNotFound"):
-        return Failure(Kind.NO_BUCKET, cause)
-    if isinstance(error, FileNotFoundError):
-        return Failure(Kind.NO_OBJECT, cause)
-    if isinstance(error, exceptions.PreconditionError):
-        return Failure(Kind.CHANGED, cause)
-    if isinstance(error, exceptions.AlreadyExistsError):
-        return Failure(Kind.BUSY, cause)
-    if isinstance(error, exceptions.UnauthenticatedError):
-        return Failure(Kind.EXPIRED, cause)
+    cause = _cause(text, details)
     if LOGIN.search(text):
         return Failure(Kind.EXPIRED, f"no token could be had, since {cause}")
-    if status:
-        return Failure(_kind_of_reply(int(status[2]), code), cause)
-    if "redirect without LOCATION" in text:
-        return Failure(Kind.WRONG_REGION, f"{who} says that the bucket is in another region")
-    if not isinstance(error, exceptions.GenericError):
-        return Failure(Kind.REJECTED, cause)
-    return Failure(Kind.NO_ANSWER, cause)
+    return Failure(_kind(error, text), cause)
+
+
+def _cause(text: str, details: str) -> str:
+    host = HOST.search(text)
+    who = host[1] if host else "the server"
+    if status := STATUS.search(text):
+        # Never the whole reply, in which S3 repeats the key's id and the session's token.
+        said = [status[1].strip(), _element("Code", text), redacted(_element("Message", text))]
+        return f"{who} answered {': '.join(filter(None, said))}".rstrip(".")
+    if REDIRECT in text:
+        return f"{who} says that the bucket is in another region"
+    for sign, silence in SILENCES.items():
+        if sign in text + details:
+            return f"{who} gave no answer: {silence}"
+    return redacted(PREAMBLE.sub("", text.partition("\n")[0]))
+
+
+def _kind(error: BaseException, text: str) -> Kind:
+    from obstore import exceptions
+
+    code = _element("Code", text)
+    if code in ("NoSuchBucket", "ContainerNotFound"):
+        return Kind.NO_BUCKET
+    if isinstance(error, FileNotFoundError):
+        return Kind.NO_OBJECT
+    if isinstance(error, exceptions.PreconditionError):
+        return Kind.CHANGED
+    if isinstance(error, exceptions.AlreadyExistsError):
+        return Kind.BUSY
+    if isinstance(error, exceptions.UnauthenticatedError):
+        return Kind.EXPIRED
+    if status := STATUS.search(text):
+        return _kind_of_reply(int(status[2]), code)
+    if REDIRECT in text:
+        return Kind.WRONG_REGION
+    return Kind.NO_ANSWER if isinstance(error, exceptions.GenericError) else Kind.REJECTED
 
 
 def _kind_of_reply(status: int, code: str) -> Kind:
