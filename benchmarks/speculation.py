@@ -3,7 +3,7 @@
 import argparse
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,10 @@ from benchmarks import workloads
 from benchmarks.fallback import CLOCKS
 from benchmarks.passages import PASSAGES, with_typos
 from engine import Engine, EngineConfig, Output, Request, SamplingParams, Tuning
+from engine.execution.runner import Runner
+from engine.speculation.choice import choose_speculation
+from engine.speculation.model import ModelDrafter
+from engine.speculation.model_loading import load_draft_model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -32,7 +36,7 @@ class Case(NamedTuple):
 
 class Measurement(NamedTuple):
     seconds: float
-    outputs: dict[object, list[Output]]  # by sample
+    outputs: dict[tuple[Hashable, int], list[Output]]  # by request and sample
     drafted: int
     accepted: int
 
@@ -87,10 +91,24 @@ def workload_cases(args: argparse.Namespace) -> Iterator[Case]:
 PARTS = {"passages": passage_cases, "model": model_cases, "workloads": workload_cases}
 
 
-def measure(case: Case, speculation: str, args: argparse.Namespace) -> Measurement:
-    """On a new engine, which has cached no prefix and has learnt nothing of what drafts repay."""
-    tuning = Tuning(speculation=speculation, max_num_seqs=case.at_once)
-    engine = Engine.load(EngineConfig(case.model, None, args.device, args.dtype, tuning=tuning))
+class Models:
+    """A case's weights, which are loaded once."""
+
+    def __init__(self, case: Case, args: argparse.Namespace) -> None:
+        tuning = Tuning(speculation=case.speculation, max_num_seqs=case.at_once)
+        config = EngineConfig(case.model, device=args.device, dtype=args.dtype, tuning=tuning)
+        self._drafter = None
+        if tuning.draft_model:
+            self._drafter, config = load_draft_model(config)
+        self._runner = Runner(config)
+
+    def new_engine(self, speculation: str) -> Engine:
+        """It has cached no prefix, and has learnt nothing of what drafts repay."""
+        drafter = ModelDrafter(self._drafter.executor) if self._drafter else None
+        return Engine(self._runner, choose_speculation(speculation, self._runner, drafter))
+
+
+def measure(engine: Engine, case: Case, args: argparse.Namespace) -> Measurement:
     clock = CLOCKS[args.clock]
     outputs = defaultdict(list)
     start = clock()
@@ -102,13 +120,14 @@ def measure(case: Case, speculation: str, args: argparse.Namespace) -> Measureme
 
 def compare(case: Case, args: argparse.Namespace) -> str:
     """One line of the table. The time includes the prompts."""
-    runs: dict[str, list[Measurement]] = {"off": [], case.speculation: []}
+    models = Models(case, args)
+    runs: dict[str, list[Measurement]] = {case.speculation: [], "off": []}
     order = list(runs)
     for _ in range(args.rounds):
         for speculation in order:
-            runs[speculation].append(measure(case, speculation, args))
+            runs[speculation].append(measure(models.new_engine(speculation), case, args))
         order.reverse()
-    off, on = runs.values()
+    on, off = runs.values()
     assert all(run.outputs == off[0].outputs for run in off + on), f"{case.name} has other bits"
 
     gains = [a.seconds / b.seconds for a, b in zip(off, on, strict=True)]
@@ -132,7 +151,7 @@ def main() -> None:
     parser.add_argument("--gsm8k", type=Path, help="a folder of train*.jsonl and test*.jsonl")
     parser.add_argument("--tokens", type=int, default=128, help="the most in an answer to a chat")
     parser.add_argument("--questions", type=int, default=1, help="that the draft model drafts for")
-    parser.add_argument("--rows", type=int, default=32, help="of a workload; `make bench` has 128")
+    parser.add_argument("--rows", type=int, default=24, help="of a workload; `make bench` has 128")
     parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
     parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")

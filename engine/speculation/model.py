@@ -67,7 +67,7 @@ class ModelDrafter:
     """A sequence costs nothing until its first draft. One that has no room here gets none."""
 
     def __init__(self, executor: Executor, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._executor = executor
+        self.executor = executor
         self._limits = executor.limits
         self.costs = ModelCosts(self._limits.max_num_seqs, clock)
         self._caches = CacheManager(self._limits)
@@ -165,7 +165,7 @@ class ModelDrafter:
         return results + self._run_step()
 
     def _run_step(self) -> list[tuple[int, float]]:
-        wait = self._executor.submit(self._step)
+        wait = self.executor.submit(self._step)
         self._step = Step()
         sampled = wait()
         tokens = np.asarray(sampled.tokens, np.int32).tolist()
