@@ -113,6 +113,16 @@ def test_a_run_in_a_bucket_is_the_input_of_a_later_stage(s3, run, tmp_path):
         read(url)
 
 
+def test_a_run_may_lie_in_the_folder_of_its_data(s3, run):
+    put_prompts(s3, "rows/a.jsonl", "row")
+    job = {"data": f"{s3.url}/rows", "output": f"{s3.url}/rows/out", "engine": Script()}
+    rows = pipeline.load(run(**job))
+    s3.storage().remove("rows/out/part-000001.parquet")
+    assert pipeline.load(run(**job)).equals(rows)
+    assert read(job["output"]).table["prompt"].to_pylist() == rows.prompt.tolist()
+    assert len(read(job["data"]).values) == 4
+
+
 def test_a_column_that_is_neither_used_nor_stored_is_not_fetched(s3, run, tmp_path):
     corpus = write_corpus(tmp_path / "a.parquet", groups=4)
     output = run("drop_columns=[blob]", data=s3.upload(corpus, "a.parquet"), engine=Script())
