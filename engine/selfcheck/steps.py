@@ -45,7 +45,7 @@ SETTINGS = [
 
 
 class KnownAnswers:
-    """Drafts up to three right tokens, and then a wrong one."""
+    """Drafts up to three right tokens, and then token 0, which is nearly always wrong."""
 
     def __init__(self, answers: dict[Any, list[Output]]) -> None:
         self._answers = answers
@@ -59,7 +59,7 @@ class KnownAnswers:
     def _draft(self, sequence: Sequence, most: int) -> Draft:
         done = len(sequence.tokens) - sequence.prompt_length
         ahead = self._answers[sequence.request.id, sequence.sample][done : done + 3]
-        tokens = [*(output.token for output in ahead), MODEL["vocab_size"] - 1][:most]
+        tokens = [*(output.token for output in ahead), 0][:most]
         return Draft(tokens, ["known"] * len(tokens))
 
 

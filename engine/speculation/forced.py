@@ -11,7 +11,7 @@ class ForcedDrafter:
 
     def __init__(self, other: Drafter) -> None:
         self._other = other
-        # The executor has matchers too, but may run in a later step or be ahead of the host.
+        # Its own, since those that mask the logits lie behind the executor.
         self._matchers: dict[Sequence, GrammarMatcher | ThoughtMatcher] = {}
 
     def draft(self, sequences: list[Sequence], most: list[int]) -> list[Draft]:

@@ -32,7 +32,8 @@ def test_drafts_in_graphs_give_the_bits_of_eager_steps_without(tmp_path, monkeyp
     runner.submit = submit
     params = SamplingParams(max_tokens=12, temperature=1, logprobs=1)
     jobs = [
-        Request(0, [*range(10, 24)], params),
+        # Long enough for its draft tokens to read their keys together, and across a segment's end.
+        Request(0, [*range(10, 70)], params),
         Request(1, [9], replace(params, max_tokens=6, frequency_penalty=1)),
     ]
     assert_drafts_change_nothing(load(model, kernels="triton"), jobs, runner)
