@@ -162,8 +162,11 @@ class CpuKernels(Matmuls):
 
     def draw(self, logits: Tensor, settings: Tensor) -> Tensor:
         tokens = torch.empty(len(logits), dtype=torch.int32)
-        self._call("sample", (tokens, logits, settings), *logits.shape)
+        self._call("sample", (tokens, None, logits, settings), *logits.shape)
         return tokens
 
     def sample(self, logits: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-        return self.draw(logits, settings), self.logsumexp(logits)
+        tokens = torch.empty(len(logits), dtype=torch.int32)
+        normalisers = torch.empty(len(logits))
+        self._call("sample", (tokens, normalisers, logits, settings), *logits.shape)
+        return tokens, normalisers

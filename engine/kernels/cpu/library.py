@@ -29,7 +29,7 @@ KERNELS = {
     "mix": "ppppiiii",
     "logsumexp": "ppiii",
     "penalise": "pppppiii",
-    "sample": "pppiii",
+    "sample": "ppppiii",
 }
 QUERIES = {
     "panel": "",

@@ -13,18 +13,30 @@ namespace {
 constexpr i64 TASK_ROWS = 48;         // query rows in a task
 constexpr i64 TASK_SCORES = 1 << 20;  // bounds a thread's scratch in long contexts
 
-// Turns base-2 scores into unnormalised weights in place, and returns their sum with the sink's.
-float exponentiate(float* scores, i64 count, float sink) {
+// The sum of a row's weights. Adding up the lanes is a long chain, so it waits until several rows'
+// can overlap.
+struct Mass {
+  Vec lanes;
+  float sink;
+
+  float total() const { return sum(lanes) + sink; }
+};
+
+// Turns base-2 scores into unnormalised weights, padded with zero. They may overwrite the scores.
+Mass exponentiate(TermBits* terms, const float* scores, i64 count, float sink) {
   const float top = std::max(maximum(scores, count), sink);
-  store(scores + count, splat(-INFINITY));
   Vec total = {};
-  for (i64 i = 0; i < count; i += LANES) {
-    Vec weights = exp2_negative(load(scores + i) - top);
-    store(scores + i, weights);
-    total += weights;
-  }
-  if (sink == -INFINITY) return sum(total);
-  return sum(total) + exp2_negative(splat(sink - top))[0];
+  auto convert = [&](i64 i, Vec low, Vec high) {
+    low = exp2_negative(low - top);
+    high = exp2_negative(high - top);
+    store_terms(terms + i, low, high);
+    total = total + low + high;
+  };
+  i64 i = 0;
+  for (; i + PANEL <= count; i += PANEL) convert(i, load(scores + i), load(scores + i + LANES));
+  convert(i, load_some(scores + i, count - i, -INFINITY),
+          load_some(scores + i + LANES, count - i - LANES, -INFINITY));
+  return {total, sink == -INFINITY ? 0 : exp2_negative(splat(sink - top))[0]};
 }
 
 // How products with keys become weights. Scores are in base 2.
@@ -33,20 +45,35 @@ struct Softmax {
   float soft_cap;      // or 0
   const float* sinks;  // for each query head, in base e; or null
 
-  float apply(float* scores, i64 count, i64 query_head) const {
+  Mass apply(TermBits* terms, float* scores, i64 count, i64 query_head) const {
     if (soft_cap) cap_softly(scores, count, soft_cap);
-    return exponentiate(scores, count, sinks ? sinks[query_head] * LOG2_E : -INFINITY);
+    return exponentiate(terms, scores, count, sinks ? sinks[query_head] * LOG2_E : -INFINITY);
   }
 };
 
-// Where each word of a span's values starts, in their first panel.
-struct ValueRows {
+// Where each word of a run's values starts, in their first panel.
+class ValueRows {
   const float* rows[SPAN / TERMS];
 
-  explicit ValueRows(const Span& span) {
-    for (i64 i = 0; i < SPAN / TERMS; i++)
-      rows[i] = span.blocks[i / VALUE_DEPTH] + i % VALUE_DEPTH * PANEL;
+  // Points a word to a copy with only some of its bits, since a term outside the run may be NaN.
+  void keep(i64 word, uint32_t bits, float* copy, i64 words) {
+    for (i64 panel = 0; panel < words; panel += PANEL * VALUE_DEPTH)
+      for (i64 i = panel; i < panel + PANEL; i += LANES)
+        store(copy + i, (Vec)(load<Bits>(rows[word] + i) & bits));
+    rows[word] = copy;
   }
+
+ public:
+  // `spare` has room for the `words` of one block.
+  ValueRows(const Span& span, const Run& run, float* spare, i64 words) {
+    for (i64 block = 0; block < SPAN / BLOCK; block++)
+      for (i64 i = 0; i < VALUE_DEPTH; i++)
+        rows[block * VALUE_DEPTH + i] = span.blocks[block] + i * PANEL;
+    if (run.first % TERMS) keep(run.first / TERMS, 0xffff0000, spare, words);
+    if (run.end % TERMS) keep(run.end / TERMS, 0xffff, spare + PANEL, words);
+  }
+
+  const float* const* from(i64 word) const { return rows + word; }
 };
 
 struct Task {
@@ -55,87 +82,109 @@ struct Task {
   i64 head;
   i64 group;  // the query heads that share it
 
-  // Stale keys at the end of a block give scores that `exponentiate` overwrites.
+  // A row is one member of a token's group.
+  template <class Work>
+  INLINE void each_row(Work work) const {
+    for (i64 token = 0; token < tokens.count; token++)
+      for (i64 member = 0; member < group; member++) work(token * group + member, token, member);
+  }
+
+  // Stale keys at the end of a block give scores that `exponentiate` does not read.
   void score(const Runs& runs, Rows queries, Rows scores) const {
-    for (const Run& run : runs) {
+    for (const Run& run : runs.of(KEYS)) {
       const Span own = runs.read(KEYS, run);
       const Span next = runs.upcoming(KEYS, run, own);
+      const int sharers = next.differs_from(own) ? 1 : 0;
       const i64 row = run.token * group;
-      for (i64 i = 0; i < run.end; i += PANEL) {
-        auto fetch = [left = own.keys(i), right = own.keys(i + LANES)](i64 d) {
-          return Pair<Words>{load<Words>(left + d * BLOCK), load<Words>(right + d * BLOCK)};
+      across(ceil_div(run.end, PANEL), WIDE, [&](i64 panel, auto vectors) {
+        auto fetch = [keys = own.keys_from<vectors>(panel)](i64 d, int v) {
+          return load<Words>(keys[v] + d * BLOCK);
         };
-        auto ahead = [left = next.keys(i), right = next.keys(i + LANES)](i64 d) {
-          prefetch(left + d * BLOCK, sizeof(Vec));
-          prefetch(right + d * BLOCK, sizeof(Vec));
+        auto ahead = [keys = next.keys_from<vectors>(panel)](i64 d, int, int) {
+          UNROLL for (const float* start : keys) prefetch(start + d * BLOCK, sizeof(Vec));
         };
-        tiles(run.tokens * group, queries.at(row, 0), fetch, ahead, cache.key_depth(), ZEROS,
-              scores.at(row, run.position + i));
-      }
+        tiles<vectors>(run.tokens * group, queries.at(row, 0), fetch, ahead, sharers,
+                       cache.key_depth(), ZEROS, scores.at(row, run.position + panel * PANEL));
+      });
+      // A short run has too few tiles to prefetch a whole one.
+      for (i64 i = round_up(run.end, PANEL); sharers && i < SPAN; i += BLOCK)
+        prefetch(next.keys(i), cache.bytes(KEYS));
     }
   }
 
-  void weigh(const Runs& runs, Rows weights, Rows sums) const {
-    for (const Run& run : runs) {
+  void weigh(const Runs& runs, Rows weights, Rows sums, float* spare) const {
+    for (const Run& run : runs.of(VALUES)) {
       const Span span = runs.read(VALUES, run);
-      const ValueRows own(span);
-      const ValueRows next(runs.upcoming(VALUES, run, span));
+      const Span next = runs.upcoming(VALUES, run, span);
+      const int sharers = next.differs_from(span) ? 1 : 0;
+      const ValueRows own(span, run, spare, cache.words(VALUES));
       const i64 row = run.token * group;
       const i64 skipped = run.first / TERMS;  // in words
       const i64 depth = ceil_div(run.end, TERMS) - skipped;
-      const i64 first = run.first - skipped * TERMS;
-      const i64 end = run.end - skipped * TERMS;
-      for (i64 d = 0; d < cache.value_dim(); d += PANEL) {
-        const i64 panel = d * VALUE_DEPTH;
-        auto fetch = [=, rows = own.rows + skipped](i64 i) {
-          return Pair<Words>{load_within(rows[i] + panel, i, first, end),
-                             load_within(rows[i] + panel + LANES, i, first, end)};
+      const Rows own_weights = weights.at(row, run.position / TERMS + skipped);
+      across(ceil_div(cache.value_dim(), PANEL), WIDE, [&](i64 panel, auto vectors) {
+        constexpr int COLUMNS = decltype(vectors)::value * LANES;
+        const i64 first = panel * PANEL * VALUE_DEPTH;
+        auto fetch = [first, rows = own.from(skipped)](i64 i, int v) {
+          return load<Words>(rows[i] + first + v / 2 * PANEL * VALUE_DEPTH + v % 2 * LANES);
         };
-        auto ahead = [=, rows = next.rows](i64 i) { prefetch(rows[i] + panel, 2 * sizeof(Vec)); };
-        tiles(run.tokens * group, weights.at(row, run.position / TERMS + skipped), fetch, ahead,
-              depth, sums.at(row, d), sums.at(row, d));
-      }
+        auto ahead = [first, blocks = next.blocks](size_t i, int, int) {
+          const float* part = blocks[i / VALUE_DEPTH] + first + i % VALUE_DEPTH * COLUMNS;
+          prefetch(part, COLUMNS * sizeof(float));
+        };
+        const Rows target = sums.at(row, panel * PANEL);
+        tiles<vectors>(run.tokens * group, own_weights, fetch, ahead, sharers, depth, target,
+                       target);
+        for (i64 i = depth; sharers && i < SPAN / TERMS; i++) ahead(i, 0, 1);
+      });
     }
   }
 
-  // Turns a row's scores into words of weights, in place. Returns what they must be divided by.
-  float to_weights(float* scores, i64 row, const Softmax& softmax) const {
-    const i64 first = tokens.first_seen(row / group);
-    const i64 end = tokens.last_seen[row / group] + 1;
-    const i64 word = first / TERMS;
-    const float total = softmax.apply(scores + first, end - first, head * group + row % group);
-    std::fill(scores + word * TERMS, scores + first, 0.f);
-    narrow(scores + word, scores + word * TERMS, end - word * TERMS);
-    return total;
+  // Turns a row's scores into words of weights, in place.
+  Mass to_weights(float* scores, i64 token, i64 query_head, const Softmax& softmax) const {
+    const i64 first = tokens.first_seen(token);
+    const i64 end = tokens.last_seen[token] + 1;
+    TermBits* terms = reinterpret_cast<TermBits*>(scores) + first;
+    if (first % TERMS) std::memset(terms - 1, 0, sizeof *terms);
+    return softmax.apply(terms, scores + first, end - first, query_head);
   }
 
   // `in` and `out` hold one row for each token, starting at this task's query heads.
   void attend(Rows in, Rows out, const Softmax& softmax) const {
     thread_local Scratch<float> scratch;
+    thread_local Scratch<Mass> mass_scratch;
     const i64 rows = tokens.count * group;
+    const i64 value_dim = cache.value_dim();
     const i64 width = round_up(cache.head_dim, PANEL);
-    const i64 stride = spread_stride(round_up(tokens.longest(), SPAN) + LANES);
-    const Rows queries = {scratch.hold(rows * (2 * width + stride + 1)), width};
+    const i64 stride = spread_stride(round_up(tokens.longest(), SPAN) + PANEL);
+    float* spare = scratch.hold(cache.words(VALUES) + rows * (2 * width + stride));
+    const Rows queries = {spare + cache.words(VALUES), width};
     const Rows sums = {queries[rows], width};
     const Rows scores = {sums[rows], stride};
-    float* totals = scores[rows];
+    Mass* masses = mass_scratch.hold(rows);
 
-    for (i64 row = 0; row < rows; row++) {
-      const float* query = in[row / group] + row % group * cache.head_dim;
-      std::transform(query, query + cache.head_dim, queries[row],
-                     [scale = softmax.scale](float q) { return q * scale; });
-      narrow(queries[row], queries[row], cache.head_dim);
-    }
+    for (i64 token = 0; token < tokens.count; token++)
+      prefetch(in[token], group * cache.head_dim * sizeof(float));
     const Runs runs(cache, tokens, head);
+    each_row([&](i64 row, i64 token, i64 member) {
+      const float* query = in[token] + member * cache.head_dim;
+      auto scaled = [&](i64 d) { return load_some(query + d, cache.head_dim - d) * softmax.scale; };
+      for (i64 d = 0; d < width; d += PANEL)
+        store_terms(queries[row] + d / TERMS, scaled(d), scaled(d + LANES));
+    });
     score(runs, queries, scores);
-    for (i64 row = 0; row < rows; row++) totals[row] = to_weights(scores[row], row, softmax);
+    each_row([&](i64 row, i64 token, i64 member) {
+      prefetch(out[token] + member * value_dim, value_dim * sizeof(float));
+      masses[row] = to_weights(scores[row], token, head * group + member, softmax);
+    });
     std::fill(sums[0], sums[rows], 0.f);
-    weigh(runs, scores, sums);
-    for (i64 row = 0; row < rows; row++) {
-      float* result = out[row / group] + row % group * cache.value_dim();
-      std::transform(sums[row], sums[row] + cache.value_dim(), result,
-                     [total = totals[row]](float s) { return s / total; });
-    }
+    weigh(runs, scores, sums, spare);
+    each_row([&](i64 row, i64 token, i64 member) {
+      float* result = out[token] + member * value_dim;
+      const float total = masses[row].total();
+      for (i64 d = 0; d < value_dim; d += LANES)
+        store_some(result + d, value_dim - d, load(sums[row] + d) / total);
+    });
   }
 };
 

@@ -79,6 +79,11 @@ struct Cache {
     for (i64 i = 0; i < words(VALUES); i += PANEL * VALUE_DEPTH) keys_to_values(to + i, keys + i);
   }
 
+  // A key has a word in every line of its block's keys, and `store` would wait for each in turn.
+  void prepare_store(i64 table, i64 position, i64 head) const {
+    prefetch<true>(find(KEYS, table, position, head), bytes(KEYS));
+  }
+
   // A latent cache does not read `value`.
   void store(i64 table, i64 position, i64 head, const float* key, const float* value) const {
     if (fp8) return store_as<uint8_t>(table, position, head, key, value);

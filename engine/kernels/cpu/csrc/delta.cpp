@@ -9,6 +9,12 @@
 
 namespace {
 
+struct Pair {
+  Vec left, right;
+};
+
+INLINE Pair load_pair(const float* from) { return {load(from), load(from + LANES)}; }
+
 constexpr i64 PASS_TOKENS = 32;  // tokens that go over one strip before the next strip's turn
 constexpr i64 TOKENS_AHEAD = 8;  // a task reads too little of a row for the hardware to prefetch
 
@@ -49,7 +55,7 @@ void normalise(float* x, i64 width, float length) {
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(double{x})); }
 
 // sums += factor * row
-INLINE void accumulate(Pair<Vec>& sums, float factor, Pair<Vec> row) {
+INLINE void accumulate(Pair& sums, float factor, Pair row) {
   sums.left = fma(splat(factor), row.left, sums.left);
   sums.right = fma(splat(factor), row.right, sums.right);
 }
@@ -58,21 +64,21 @@ INLINE void accumulate(Pair<Vec>& sums, float factor, Pair<Vec> row) {
 // One sweep updates the strip, and multiplies it by this token's query and the next token's key.
 // That last product is the same chain as the one before the first token, so a cut moves no bit.
 void scan(Rows strip, i64 depth, const Inputs& in, i64 column, i64 width, Rows out) {
-  Pair<Vec> recalled = {};
+  Pair recalled = {};
   for (i64 d = 0; d < depth; d++) accumulate(recalled, in.keys[0][d], load_pair(strip[d]));
   for (i64 t = 0; t < in.tokens; t++) {
     const float* query = in.queries[t];
     const float* key = in.keys[t];
     const float* next_key = in.keys[std::min(t + 1, in.tokens - 1)];
     const Vec decay = splat(in.decays[t]);
-    const Pair<Vec> value = load_pair(in.values[t] + column);
-    const Pair<Vec> delta = {in.betas[t] * (value.left - decay * recalled.left),
+    const Pair value = load_pair(in.values[t] + column);
+    const Pair delta = {in.betas[t] * (value.left - decay * recalled.left),
                              in.betas[t] * (value.right - decay * recalled.right)};
-    Pair<Vec> result = {};
-    recalled = Pair<Vec>{};
+    Pair result = {};
+    recalled = Pair{};
     for (i64 d = 0; d < depth; d++) {
-      if (t == 0) prefetch(strip[depth + d], sizeof(Pair<Vec>));
-      Pair<Vec> row = load_pair(strip[d]);
+      if (t == 0) prefetch(strip[depth + d], sizeof(Pair));
+      Pair row = load_pair(strip[d]);
       row.left = fma(row.left, decay, key[d] * delta.left);
       row.right = fma(row.right, decay, key[d] * delta.right);
       accumulate(result, query[d], row);

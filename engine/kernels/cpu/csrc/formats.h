@@ -4,20 +4,20 @@
 #include "matrix.h"
 #include "scratch.h"
 
-// A format is DEPTH rows of a panel. These three widen theirs in registers; measured, that beats a
-// float32 copy.
+// A format is DEPTH rows of a panel, and gives the operands of either half. These three widen
+// theirs in registers; measured, that beats a float32 copy.
 struct Float32 {
   static constexpr int DEPTH = 1;
   float values[PANEL];
   static int place(int column, i64) { return column; }
-  INLINE Pair<Vec> operands() const { return {load(values), load(values + LANES)}; }
+  INLINE Vec operand(int half) const { return load(values + half * LANES); }
 };
 
 struct Float16 {
   static constexpr int DEPTH = 1;
   uint16_t values[PANEL];
   static int place(int column, i64) { return column; }
-  INLINE Pair<Vec> operands() const { return {load_half(values), load_half(values + LANES)}; }
+  INLINE Vec operand(int half) const { return load_half(values + half * LANES); }
 };
 
 // The halves of the row are interleaved, so that a shift gives one and a mask the other.
@@ -25,16 +25,15 @@ struct BFloat16 {
   static constexpr int DEPTH = 1;
   uint16_t values[PANEL];
   static int place(int column, i64) { return column % LANES * 2 + column / LANES; }
-  INLINE Pair<Vec> operands() const {
+  INLINE Vec operand(int half) const {
     Bits both = load<Bits>(values);
-    return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)};
+    return (Vec)(half ? both & 0xffff0000u : both << 16);
   }
 };
 
 template <class Format>
 float value_of(const Format& row, int column, i64) {
-  const auto pair = row.operands();
-  return column < LANES ? pair.left[column] : pair.right[column - LANES];
+  return row.operand(column / LANES)[column % LANES];
 }
 
 template <class Format>
@@ -48,7 +47,7 @@ struct BFloat16Words {
   static constexpr int DEPTH = 2;
   uint16_t values[2 * PANEL];
   static int place(int column, i64 k) { return 2 * column + k % 2; }
-  INLINE Pair<Words> operands() const { return {{load(values)}, {load(values + PANEL)}}; }
+  INLINE Words operand(int half) const { return {load(values + half * PANEL)}; }
 };
 
 inline float value_of(const BFloat16Words& rows, int column, i64 k) {

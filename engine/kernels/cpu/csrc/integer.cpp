@@ -124,7 +124,7 @@ void multiply_strip(const Input* x, i64 rows, const Strip& strip, Rows out) {
   Ahead ahead = {reinterpret_cast<const char*>(strip.codes + strip.lanes * VECTORS),
                  ceil_div(VECTORS * sizeof(Bits), ceil_div(rows, height))};
   for (i64 row = 0; row < rows; row += height) {
-    with_height(std::min(height, rows - row),
+    as_constant<HEIGHT>(std::min(height, rows - row),
                 [&](auto r) { multiply_tile<Dot, r>(x + row, strip, ahead, out.at(row, 0)); });
     ahead.first += strip.lanes * ahead.bytes_per_lane;
   }

@@ -34,8 +34,9 @@ EXPORT i64 burn(i64 turns, i64 threads) {
     Vec chains[2 * ROWS], factor = splat(1.f / turns);
     UNROLL for (int i = 0; i < 2 * ROWS; i++) chains[i] = splat(i);
     for (i64 turn = 0; turn < turns; turn++)
-      UNROLL for (Vec& chain : chains) chain = fma(factor, factor, chain);
+      UNROLL for (Vec& chain : chains) chain = fma(factor, Words{factor}, chain);
     UNROLL for (Vec& chain : chains) result += sum(chain);
   }
-  return result > 0 ? threads * turns * 2 * ROWS * LANES * 2 : 0;  // used, so not optimised away
+  const i64 multiply_adds = threads * turns * 2 * ROWS * LANES * TERMS;
+  return result > 0 ? 2 * multiply_adds : 0;  // used, so not optimised away
 }

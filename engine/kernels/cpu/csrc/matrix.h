@@ -31,3 +31,7 @@ struct Matrix {
 void multiply_plain(Rows out, Rows x, const Matrix& matrix, Stack stack, i64 threads);
 void multiply_integers(Rows out, Rows x, const Matrix& matrix, Stack stack, bool vnni, i64 threads);
 void multiply_widened(Rows out, Rows x, const Matrix& matrix, Stack stack, i64 threads);
+
+// For a plain matrix, where `out` has whole panels: all of its outputs, or if gated half as many.
+void multiply_and_activate(Rows out, Rows x, const Matrix& matrix, Stack stack, i64 activation,
+                           i64 threads);

@@ -54,6 +54,8 @@ EXPORT void rope_and_store(float* qkv, void* pages, const i32* blocks, const i32
 #pragma omp parallel for num_threads(threads)
   for (i64 t = 0; t < tokens; t++) {
     const Rows row = {qkv + t * (heads + 2 * kv_heads) * dim, dim};
+    if (t + 1 < tokens && (tables[t + 1] != tables[t] || positions[t + 1] % BLOCK == 0))
+      for (i64 h = 0; h < kv_heads; h++) cache.prepare_store(tables[t + 1], positions[t + 1], h);
     for (i64 h = 0; h < heads + kv_heads; h++) {
       if (const float* weight = h < heads ? query_norm : key_norm)
         normalise(row[h], row[h], weight, nullptr, dim, eps);

@@ -25,7 +25,7 @@ struct Tokens {
   }
 };
 
-// `tokens` neighbours that all see the same entries [first, end) of the span at `position`.
+// `tokens` neighbours that all read the same entries [first, end) of the span at `position`.
 struct Run {
   i64 token, tokens;
   i64 position;
@@ -37,17 +37,31 @@ struct Span {
   const float* blocks[SPAN / BLOCK];
 
   const float* keys(i64 offset) const { return blocks[offset / BLOCK] + offset % BLOCK; }
+
+  bool differs_from(const Span& other) const {
+    return std::memcmp(blocks, other.blocks, sizeof blocks) != 0;
+  }
+
+  // Where each of a tile's vectors starts, from a panel of positions.
+  template <int VECTORS>
+  std::array<const float*, VECTORS> keys_from(i64 panel) const {
+    std::array<const float*, VECTORS> starts;
+    for (int v = 0; v < VECTORS; v++) starts[v] = keys(panel * PANEL + v * LANES);
+    return starts;
+  }
 };
 
 // The runs of some tokens, in position order. A thread may have one of these at a time.
 class Runs {
+  using Lists = std::array<std::vector<Run>, 2>;  // for each Part
+
   const Cache& cache;
   const Tokens& tokens;
   const i64 head;
-  std::vector<Run>& runs = storage();
+  Lists& lists = storage();
 
-  static std::vector<Run>& storage() {
-    thread_local std::vector<Run> kept;
+  static Lists& storage() {
+    thread_local Lists kept;
     return kept;
   }
 
@@ -57,14 +71,28 @@ class Runs {
     return {token, 1, position, first, end};
   }
 
-  bool see_the_same(const Run& a, const Run& b) const {
-    if (a.first != b.first || a.end != b.end) return false;
-    const i32* ours = cache.blocks + tokens.tables[a.token] + a.position / BLOCK;
-    const i32* theirs = cache.blocks + tokens.tables[b.token] + b.position / BLOCK;
-    return std::equal(ours, ours + ceil_div(a.end, BLOCK), theirs);
+  // Scores stand alone, so a token may get some that it does not need. Values must match exactly.
+  bool can_join(Part part, const Run& run, const Run& next) const {
+    if (next.position != run.position || next.token != run.token + run.tokens) return false;
+    if (part == VALUES && (run.first != next.first || run.end != next.end)) return false;
+    const i32* ours = cache.blocks + tokens.tables[run.token] + run.position / BLOCK;
+    const i32* theirs = cache.blocks + tokens.tables[next.token] + run.position / BLOCK;
+    if (ours == theirs) return true;
+    return run.end == next.end && std::equal(ours, ours + ceil_div(run.end, BLOCK), theirs);
   }
 
-  const Run& after(const Run& run) const { return &run == &runs.back() ? run : (&run)[1]; }
+  void add(Part part, const Run& next) {
+    std::vector<Run>& runs = lists[part];
+    if (runs.empty() || !can_join(part, runs.back(), next)) return runs.push_back(next);
+    runs.back().tokens += next.tokens;
+    runs.back().end = std::max(runs.back().end, next.end);
+  }
+
+  // What is read after `run`: the next one, and after the last keys the first values.
+  Span locate_next(Part part, const Run& run) const {
+    if (&run != &of(part).back()) return locate(part, (&run)[1]);
+    return locate(VALUES, part == KEYS ? of(VALUES).front() : run);
+  }
 
   // Past the run's end, where its table may end too, this gives the first block again.
   Span locate(Part part, const Run& run) const {
@@ -80,20 +108,20 @@ class Runs {
  public:
   Runs(const Cache& cache, const Tokens& tokens, i64 head)
       : cache(cache), tokens(tokens), head(head) {
-    runs.clear();
+    for (auto& runs : lists) runs.clear();
     const i64 longest = tokens.longest();
     for (i64 position = 0; position < longest; position += SPAN)
-      for (i64 token = 0; token < tokens.count;) {
-        Run run = alone(token++, position);
-        if (run.first == run.end) continue;
-        for (; token < tokens.count && see_the_same(run, alone(token, position)); token++)
-          run.tokens++;
-        runs.push_back(run);
+      for (i64 token = 0; token < tokens.count; token++) {
+        const Run run = alone(token, position);
+        if (run.first < run.end) add(VALUES, run);
       }
+    for (const Run& run : of(VALUES)) add(KEYS, run);
+    if (of(KEYS).empty()) return;
+    for (const float* block : locate(KEYS, of(KEYS).front()).blocks)
+      prefetch(block, cache.bytes(KEYS));
   }
 
-  auto begin() const { return runs.cbegin(); }
-  auto end() const { return runs.cend(); }
+  const std::vector<Run>& of(Part part) const { return lists[part]; }
 
   // In the cache itself if possible, and otherwise a copy that lasts until the next call.
   Span read(Part part, const Run& run) const {
@@ -101,7 +129,7 @@ class Runs {
     if (cache.tiles_can_read(part)) return stored;
     thread_local Scratch<float> scratch;
     float* copies = scratch.hold(SPAN / BLOCK * cache.words(part));
-    const Span next = locate(part, after(run));
+    const Span next = locate_next(part, run);
     Span span;
     for (i64 block = 0; block < SPAN / BLOCK; block++) {
       float* copy = copies + block * cache.words(part);
@@ -113,8 +141,8 @@ class Runs {
   }
 
   // Pages lie scattered, which defeats the hardware's prefetcher. So the tiles of each run prefetch
-  // this for the next, unless `read` has done so while it copied.
+  // this for the next, if it differs from their own. Where `read` copies, that prefetches instead.
   Span upcoming(Part part, const Run& run, const Span& own) const {
-    return cache.tiles_can_read(part) ? locate(part, after(run)) : own;
+    return cache.tiles_can_read(part) ? locate_next(part, run) : own;
   }
 };

@@ -87,9 +87,21 @@ struct Penalties {
   }
 };
 
-i64 choose(const float* logits, i64 size, const Settings& settings) {
-  const float top = maximum(logits, size), temperature = settings.temperature;
-  if (temperature == 0) return (std::find(logits, logits + size, top) - logits) % size;
+float normaliser(const float* logits, i64 size, float top) {
+  auto term = [&](i64 i) { return exp_negative(load_some(logits + i, size - i, -INFINITY) - top); };
+  return top + std::log(add_up(size, term));
+}
+
+// The first token whose logit is `top`, or else 0.
+i64 first_best(const float* logits, i64 size, float top) {
+  i64 first = 0;
+  while (first + STRETCH < size && maximum(logits + first, STRETCH) < top) first += STRETCH;
+  return (std::find(logits + first, logits + size, top) - logits) % size;
+}
+
+i64 choose(const float* logits, i64 size, float top, const Settings& settings) {
+  const float temperature = settings.temperature;
+  if (temperature == 0) return first_best(logits, size, top);
   thread_local Candidates scratch;
   Candidates& row = scratch;
   row.fill(logits, size, top, temperature);
@@ -107,9 +119,8 @@ i64 choose(const float* logits, i64 size, const Settings& settings) {
 EXPORT void logsumexp(float* out, const float* logits, i64 rows, i64 size, i64 threads) {
 #pragma omp parallel for num_threads(threads)
   for (i64 row = 0; row < rows; row++) {
-    const float *x = logits + row * size, top = maximum(x, size);
-    auto term = [&](i64 i) { return exp_negative(load_some(x + i, size - i, -INFINITY) - top); };
-    out[row] = top + std::log(add_up(size, term));
+    const float* x = logits + row * size;
+    out[row] = normaliser(x, size, maximum(x, size));
   }
 }
 
@@ -126,10 +137,14 @@ EXPORT void penalise(float* out, const float* logits, const i32* counts, const i
   }
 }
 
-// A row with NaN in it gives some valid token; its `logsumexp` is what reports it.
-EXPORT void sample(i32* tokens, const float* logits, const double* settings, i64 rows, i64 size,
-                   i64 threads) {
+// A row with NaN in it gives some valid token, and its normaliser reports it. Those may be null.
+EXPORT void sample(i32* tokens, float* normalisers, const float* logits, const double* settings,
+                   i64 rows, i64 size, i64 threads) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (i64 row = 0; row < rows; row++)
-    tokens[row] = choose(logits + row * size, size, load<Settings>(settings + 5 * row));
+  for (i64 row = 0; row < rows; row++) {
+    const float* x = logits + row * size;
+    const float top = maximum(x, size);
+    tokens[row] = choose(x, size, top, load<Settings>(settings + 5 * row));
+    if (normalisers) normalisers[row] = normaliser(x, size, top);
+  }
 }

@@ -16,6 +16,7 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 32")
 
 using i32 = int32_t;
@@ -49,6 +50,7 @@ INLINE Vec splat(float x) { return x - Vec{}; }
 // Reads go only as far as L2, which can wait for more lines at once than L1.
 template <bool WRITE = false>
 INLINE void prefetch(const void* from, size_t bytes) {
+  asm volatile("");  // GCC drops the calls of a function that only prefetches
   UNROLL for (size_t line = 0; line < bytes; line += 64)
     __builtin_prefetch(static_cast<const char*>(from) + line, WRITE, WRITE ? 3 : 2);
 }

@@ -2,12 +2,10 @@
 // output's consecutive codes.
 #pragma once
 
-#include <type_traits>
-
 #include "matrix.h"
 
 // A strip is as wide as registers allow, since a lone row needs several chains to hide latency.
-constexpr int VECTORS = LANES == 16 ? 4 : 2;
+constexpr int VECTORS = 2 * WIDE;
 constexpr int STRIP = VECTORS * LANES;
 constexpr int HEIGHT = std::min(6, 2 * ROWS / VECTORS);  // of a tile
 
@@ -32,10 +30,3 @@ struct Strip {
     return sums * load(row_scales + vector * LANES) * input_scale + offset;
   }
 };
-
-// Calls `work` with a height that is known only at run time, as a constant.
-template <int R = HEIGHT, class Work>
-INLINE void with_height(i64 height, Work work) {
-  if (height == R) return work(std::integral_constant<int, R>{});
-  if constexpr (R > 1) with_height<R - 1>(height, work);
-}

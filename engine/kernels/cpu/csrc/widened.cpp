@@ -137,7 +137,7 @@ void add_groups(Inputs x, i64 rows, const Weights& weights, const Groups& groups
                 i64 end, Vec* totals) {
   const i64 height = even_part(rows, HEIGHT);
   for (i64 row = 0; row < rows; row += height)
-    with_height(std::min(height, rows - row), [&](auto r) {
+    as_constant<HEIGHT>(std::min(height, rows - row), [&](auto r) {
       add_tile<r>(x.from(row), weights, groups, first, end, totals + row * VECTORS);
     });
 }

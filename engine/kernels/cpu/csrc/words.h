@@ -27,10 +27,9 @@ INLINE void narrow(float* to, const float* from, i64 count) {
 
 INLINE Vec load_terms(const float* words) { return load_bfloat16((const uint16_t*)words); }
 
-// Word `word` of a sum, without its terms outside [first, end): they may be NaN.
-INLINE Words load_within(const float* from, i64 word, i64 first, i64 end) {
-  const uint32_t kept = (2 * word < first ? 0 : 0xffff) | (2 * word + 1 < end ? 0xffff0000 : 0);
-  return {(Vec)(load<Bits>(from) & kept)};
+// Rounds two vectors, and stores them as consecutive terms.
+INLINE void store_terms(void* to, Vec low, Vec high) {
+  store(static_cast<float*>(to), (Vec)_mm512_cvtne2ps_pbh(high, low));
 }
 #else
 constexpr int TERMS = 1;
@@ -42,7 +41,11 @@ INLINE void narrow(float* to, const float* from, i64 count) {
 }
 
 INLINE Vec load_terms(const float* words) { return load(words); }
-INLINE Words load_within(const float* from, i64, i64, i64) { return load(from); }
+
+INLINE void store_terms(void* to, Vec low, Vec high) {
+  store(static_cast<float*>(to), low);
+  store(static_cast<float*>(to) + LANES, high);
+}
 #endif
 
 // Of whole vectors of terms.
