@@ -17,7 +17,11 @@ COPY_BYTES = 1 << 25  # most that is gathered at once
 
 
 class CacheMemory:
-    """A group that is alone on its rank has a tensor for each layer. Several share one buffer."""
+    """A group that is alone on its rank has a tensor for each layer. Several share one buffer.
+
+    So do all layers under the CPU kernels. A step's new blocks then lie in several huge pages,
+    which the threads touch side by side, and no layer holds a page that is nearly empty.
+    """
 
     def __init__(self, kernels: Kernels, specs: list[CacheSpec], plan: SlabPlan) -> None:
         self._kernels = kernels
@@ -25,7 +29,8 @@ class CacheMemory:
         self._plan = plan
         self._slab_bytes = plan.slab_bytes(specs)
         self._per_slab = {group.spec: group.blocks_per_slab for group in plan.groups}
-        self._shared = len(set(specs)) > 1
+        groups = len(set(specs))
+        self._shared = groups > 1 or (groups == 1 and kernels.numerics.kernels == "cpu")
         self.caches: list[Tensor] = []  # one for each spec
 
     def allocate(self, slabs: int) -> None:

@@ -98,7 +98,8 @@ def test_the_cache_is_still_counted_in_blocks(tiny):
     engine = load(tiny, kv_cache_gib=2**-10)
     limits = engine.limits
     caches = engine.executor.forward.memory.caches
-    assert limits.num_blocks == len(caches[0]) == 2**20 // limits.block_bytes
+    assert limits.num_blocks == 2**20 // limits.block_bytes
+    assert caches[0].nbytes == limits.num_blocks * limits.block_bytes  # all layers share it
     assert limits.block_bytes == sum(cache[0].nbytes for cache in caches)
     assert limits.max_idle_blocks == IDLE_BYTES // limits.block_bytes
     generate(engine, requests([2 * limits.block_size + 1], max_tokens=1))

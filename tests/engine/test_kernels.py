@@ -5,11 +5,13 @@ import math
 import re
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from engine.kernels.cpu import CpuKernels, library
-from engine.kernels.interface import Heads
+from engine.kernels.cpu.calls import huge_pages
+from engine.kernels.interface import Activation, Heads
 from engine.kernels.reference import ReferenceKernels
 from engine.proof.cases import WHOLE, Cases, against_pieces, against_reference
 from engine.selfcheck.shapes import (
@@ -115,6 +117,23 @@ def test_every_way_of_cutting_rows_into_tiles_gives_the_same_bits(kernels, input
         assert torch.equal(kernels.linear(x[:rows], matrix), alone[:rows])
 
 
+@pytest.mark.parametrize("activation", [Activation("silu", True), Activation("gelu", False)])
+@pytest.mark.parametrize("rows", [1, 13, 200])
+def test_an_activation_has_the_same_bits_inside_its_matmul(kernels, activation, rows):
+    x, weight = torch.randn(rows, 800), torch.randn(448, 800).bfloat16() / 30
+    matrix = kernels.pack(weight, torch.randn(448))
+    expected = kernels.activate(kernels.linear(x, matrix), activation)
+    for kernels.threads in (1, 3):
+        assert torch.equal(kernels.linear(x, matrix, activation), expected)
+
+
+def test_a_cache_may_be_larger_than_the_memory_behind_it():
+    if Path("/proc/sys/vm/overcommit_memory").read_text().strip() == "2":
+        pytest.skip("this system refuses to overcommit")
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    assert huge_pages((size,), torch.uint8)[-1] == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_every_16_bit_value_widens_exactly(kernels, dtype):
     values = torch.arange(-(2**15), 2**15).short().view(dtype).reshape(256, 256)
@@ -142,6 +161,13 @@ def test_extreme_settings_keep_the_best_token(any_kernels, dtype, temperature, t
 
 def test_ties_are_kept_and_greedy_takes_the_first(any_kernels):
     sampling.assert_ties_are_kept(any_kernels)
+
+
+@pytest.mark.parametrize("first", [0, 255, 256, 700, 998])
+def test_greedy_finds_the_first_best_anywhere_in_a_long_row(any_kernels, first):
+    logits = torch.zeros(1000)
+    logits[[first, 999]] = 1
+    assert sampling.draw(any_kernels, logits, [0.5], temperature=0).tolist() == [first]
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])

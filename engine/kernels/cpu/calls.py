@@ -3,11 +3,15 @@
 import contextlib
 import math
 import mmap
+import sys
 
 import torch
 from torch import Tensor
 
 from engine.kernels.cpu import library
+
+# Lets one mapping exceed the machine's memory, as a cache may. Python names it only from 3.13.
+MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 class Calls:
@@ -27,7 +31,8 @@ def address(tensor: Tensor | None) -> int | None:
 
 def huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros that cost nothing until they are written, and spare the TLB where Linux allows."""
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    size = math.prod(shape) * dtype.itemsize
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=dtype).view(shape)
