@@ -80,6 +80,9 @@ def compare(
         fastest = max(rates[peer] for peer in others)
         for name in sorted(rates.keys() - others):
             column[f"{name} over the fastest peer"] = f"{rates[name] / fastest:.2f}"
+    if "openvino" in others:
+        for name in sorted(rates.keys() - others):
+            column[f"{name} over OpenVINO's defaults"] = f"{rates[name] / rates['openvino']:.2f}"
     if exact := [rates[peer] for peer in others if peer in peers.FLOAT32]:
         column["Over the fastest in float32"] = f"{rates['arriero'] / max(exact):.2f}"
     return column | {
@@ -98,10 +101,7 @@ def _overhead(worker: dict[str, int]) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gsm8k", type=Path, help="a folder of train*.jsonl and test*.jsonl")
-    parser.add_argument("--rows", type=int, default=128)
-    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    workloads.add_arguments(parser)
     parser.add_argument("--peers", nargs="*", choices=peers.NAMES + peers.EIGHT_BIT)
     parser.add_argument("--quantization", choices=["int8"], help="against peers with 8-bit weights")
     args = parser.parse_args()
@@ -109,18 +109,15 @@ def main() -> None:
         suited = [peer for peer in peers.NAMES if HAS_BFLOAT16 or "bfloat16" not in peer]
         args.peers = peers.EIGHT_BIT if args.quantization else suited
 
-    train, test = (workloads.read_gsm8k(args.gsm8k, split) for split in ("train", "test"))
-    jobs, columns = workloads.build(train, test, args.rows), {}
+    columns = {}
     with tempfile.TemporaryDirectory() as folder:
-        for name in args.workloads:
+        for name, rows in workloads.from_arguments(args).items():
             # Transformers shares no prefix, and would take an hour over the other three.
             others = [peer for peer in args.peers if peer != "transformers" or name == "plain"]
             path = Path(folder, f"{name}.jsonl")
-            columns[name] = compare(args.model, path, jobs[name], others, args.quantization)
+            columns[name] = compare(args.model, path, rows, others, args.quantization)
             print(name, columns[name], file=sys.stderr)
-    print("| |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
-    for label in dict.fromkeys(label for column in columns.values() for label in column):
-        print("|", label, "|", " | ".join(c.get(label, "") for c in columns.values()), "|")
+    workloads.print_table(columns)
 
 
 if __name__ == "__main__":

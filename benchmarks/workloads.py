@@ -1,5 +1,6 @@
 """Four jobs made from GSM8K, and the least work that each can take."""
 
+import argparse
 import json
 import os
 import random
@@ -54,6 +55,25 @@ def build(train: list[Row], test: list[Row], rows: int) -> dict[str, list[Row]]:
         "grouped": grouped,
         "passk": [ask(i, train[:2], n=8, temperature=0.8) for i in range(len(rubrics))],
     }
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--gsm8k", type=Path, help="a folder of train*.jsonl and test*.jsonl")
+    parser.add_argument("--rows", type=int, default=128)
+    parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
+
+
+def from_arguments(args: argparse.Namespace) -> dict[str, list[Row]]:
+    jobs = build(read_gsm8k(args.gsm8k, "train"), read_gsm8k(args.gsm8k, "test"), args.rows)
+    return {name: jobs[name] for name in args.workloads}
+
+
+def print_table(columns: dict[str, dict[str, str]]) -> None:
+    """In Markdown. Each workload's column has a cell for some of the labels."""
+    print("| |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
+    for label in dict.fromkeys(label for column in columns.values() for label in column):
+        print("|", label, "|", " | ".join(c.get(label, "") for c in columns.values()), "|")
 
 
 @dataclass(frozen=True)
