@@ -76,7 +76,7 @@ class LLM:
     def _load(self) -> None:
         """By running one short row, so that a model that cannot run says so now."""
         model = str(self._keys["model"])
-        name = self._keys.get("task") or usual_task(model, self._keys.get("revision"))
+        name: Any = self._keys.get("task") or usual_task(model, self._keys.get("revision"))
         # A model that pools has no other task, so a key for another is a mistake.
         keys = self._keys if Task(name).pools else self._keys_for(name)
         given = config_of(keys | {"task": name}, self._config_dir)
@@ -85,7 +85,7 @@ class LLM:
         with tempfile.TemporaryDirectory(prefix="arriero-") as scratch:
             data = save_rows([[0, 1]], Path(scratch))
             job = dataclasses.replace(config, data=str(data), output=f"{scratch}/run", task=task)
-            self._run(job, ScratchDisk(job.output_folder()))
+            self._run(job, ScratchDisk(Path(scratch, "run")))
 
     def _keys_for(self, task: str) -> dict[str, Any]:
         keys = self._keys.items()
@@ -102,7 +102,7 @@ class LLM:
             return self._run(config_of(keys, self._config_dir), None).load()
         with tempfile.TemporaryDirectory(prefix="arriero-") as scratch:
             config = config_of(keys | {"output": f"{scratch}/run"}, self._config_dir)
-            return self._run(config, ScratchDisk(config.output_folder())).load()
+            return self._run(config, ScratchDisk(Path(scratch, "run"))).load()
 
     def _run(self, config: Config, storage: ScratchDisk | None) -> Run:
         if not self._finalizer.alive:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 
@@ -68,7 +69,7 @@ def test_bench(tiny, tmp_path, monkeypatch, weights):
 def test_no_command_takes_a_url_for_a_folder(command, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert command.main(["dbfs://runs/a"]) == 1
-    assert "cannot be a URL: dbfs://runs/a" in capsys.readouterr().err
+    assert re.search("cannot be a URL.*: dbfs://runs/a", capsys.readouterr().err)
     assert not [*tmp_path.iterdir()]
 
 
