@@ -87,7 +87,7 @@ class SimulatedLaunch:
         waiting = False
         for worker in self._workers:
             if worker.asks_at <= self._clock.now and not self._feed(worker):
-                waiting = bool(launch.store.unfinished - self._assigned)
+                waiting = not launch.store.unfinished <= self._assigned
         if launch.picker.is_survey_due(waiting):
             launch.picker.survey()
         moments = [worker.asks_at for worker in self._workers if worker.asks_at > began]
@@ -162,6 +162,7 @@ class Crowd:
         with (
             mock.patch("pipeline.store.cards.monotonic", lambda: self.clock.now),
             mock.patch("pipeline.store.cards.time.time", lambda: self.clock.now),
+            mock.patch("pipeline.store.cards._is_local", lambda _: False),
             mock.patch("pipeline.store.last_checks.sleep", self.clock.sleep),
         ):
             self.clock.run(launch.run for launch in launches)

@@ -6,7 +6,7 @@ import json
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, Self
 
 import pyarrow as pa
@@ -166,7 +166,7 @@ class Contents:
             shard = shard_of(name)
             if shard is not None and shard in self.unfinished:
                 versions[shard] = version
-                self._count_rows(shard)
+        self._count_rows(versions)
         return versions
 
     def _in_batches(self, shards: list[int]) -> Iterator[list[int]]:
@@ -216,11 +216,11 @@ class Contents:
     def _note_damage(self, shard: int, reason: str) -> None:
         self.damaged[shard] = reason
 
-    def _count_rows(self, shard: int) -> None:
+    def _count_rows(self, shards: Iterable[int]) -> None:
         with self._counting:
-            if shard in self.unfinished:
-                self.rows_done += self.manifest.size(shard)
-                self.unfinished.remove(shard)
+            new = self.unfinished.intersection(shards)
+            self.rows_done += sum(map(self.manifest.size, new))
+            self.unfinished -= new
 
     def _count(self, footer: Footer) -> None:
         with self._counting:
@@ -238,7 +238,7 @@ class Contents:
                     self.numerics.append(numerics)
             # Last, so that whoever sees it also sees it counted.
             self.parts[footer.unit] = footer
-            self._count_rows(footer.unit)
+            self._count_rows([footer.unit])
 
 
 def decoded_rows(table: pa.Table, json_columns: Sequence[str]) -> Iterator[dict[str, Any]]:

@@ -3,6 +3,7 @@
 Leases only save compute: if two launches do compute a shard, the first part to appear wins.
 """
 
+import functools
 import random
 import re
 from collections.abc import Container, Iterable
@@ -11,6 +12,7 @@ from pipeline.store.cards import OwnCard
 from pipeline.store.peers import SENIORS, Peers
 from pipeline.store.storage import Storage, Version
 
+LEASE = re.compile(r"(0|[1-9][0-9]*)\.(0|[1-9][0-9]*)")
 OWNER = re.compile(r"[0-9a-f]+")
 SAMPLED_LEASES = 4  # at each look, in a crowd
 
@@ -26,7 +28,7 @@ class Leases:
         self._folder = f"{home}/claims"  # the name that leases have on disk
         self._owner = card.owner
         self._peers = peers
-        self._owners: dict[tuple[str, Version], str] = {}  # of the leases that have been read
+        self._owners: dict[int, tuple[Version, str]] = {}  # by shard, of the leases that were read
         self._chance = random.Random(card.owner)
 
     def is_vacant(self, shard: int) -> bool:
@@ -37,11 +39,8 @@ class Leases:
 
     def note(self, listing: dict[str, Version], open_shards: Container[int]) -> None:
         """Takes in a `listing`. The peers must have been looked at just now."""
-        claimed: dict[int, int] = {}
-        for name in listing:
-            head, _, tail = name.partition(".")
-            if head.isdecimal() and tail.isdecimal() and int(head) in open_shards:
-                claimed[int(head)] = max(int(tail), claimed.get(int(head), 0))
+        numbered = sorted(filter(None, map(_numbers_in, listing)))  # so the highest comes last
+        claimed = {shard: number for shard, number in numbered if shard in open_shards}
         for shard, ours in list(self.held.items()):
             if claimed.get(shard, ours) > ours:  # a peer has taken this launch for dead
                 del self.held[shard]
@@ -75,23 +74,22 @@ class Leases:
         self._storage.map(self._storage.remove, names)
 
     def _find_abandoned(self, claimed: dict[int, int], listing: dict[str, Version]) -> set[int]:
-        shards = {}
-        for shard, number in claimed.items():
-            name = f"{shard}.{number}"
-            if name in listing:
-                shards[name, listing[name]] = shard
-        owners = {lease: owner for lease, owner in self._owners.items() if lease in shards}
-        unread = [lease for lease in shards if lease not in owners]
+        owners = {
+            shard: (version, owner)
+            for shard, (version, owner) in self._owners.items()
+            if shard in claimed and listing.get(f"{shard}.{claimed[shard]}") == version
+        }
+        unread = sorted(claimed.keys() - owners.keys())
         if self._peers.launches > SENIORS:  # between them, the launches soon read every one
             unread = self._chance.sample(unread, min(len(unread), SAMPLED_LEASES))
-        names = [f"{self._folder}/{name}" for name, _ in unread]
-        for lease, data in zip(unread, self._storage.map(self._storage.read, names), strict=True):
+        names = [f"{shard}.{claimed[shard]}" for shard in unread]
+        found = self._storage.map(self._storage.read, [f"{self._folder}/{name}" for name in names])
+        for shard, name, data in zip(unread, names, found, strict=True):
             if data is not None:
-                owners[lease] = data.decode(errors="replace")
+                owners[shard] = (listing[name], data.decode(errors="replace"))
         self._owners = owners
-        distinct = sorted(set(owners.values()))
-        is_gone = dict(zip(distinct, map(self._is_gone, distinct), strict=True))
-        return {shards[lease] for lease, owner in owners.items() if is_gone[owner]}
+        gone = set(filter(self._is_gone, sorted({owner for _, owner in owners.values()})))
+        return {shard for shard, (_, owner) in owners.items() if owner in gone}
 
     def _is_gone(self, owner: str) -> bool:
         if owner == self._owner:  # NFS made the link, but said otherwise
@@ -99,3 +97,10 @@ class Leases:
         if not OWNER.fullmatch(owner):  # leases are not synced, so power loss can leave anything
             return True
         return self._peers.is_gone(owner)
+
+
+@functools.lru_cache(maxsize=1 << 14)  # most of a listing was in the last one
+def _numbers_in(name: str) -> tuple[int, int] | None:
+    """A lease's shard and number."""
+    match = LEASE.fullmatch(name)
+    return (int(match[1]), int(match[2])) if match else None

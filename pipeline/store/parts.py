@@ -1,5 +1,6 @@
 """One shard's Parquet file, and what its footer says."""
 
+import functools
 import io
 import json
 import re
@@ -40,6 +41,7 @@ def part_name(shard: int) -> str:
     return f"{PART_PREFIX}{shard:06}.parquet"
 
 
+@functools.lru_cache(maxsize=1 << 14)  # most of a listing was in the last one
 def shard_of(name: str) -> int | None:
     match = PART_NAME.fullmatch(name)
     return int(match[1]) if match else None

@@ -1,18 +1,13 @@
 """The other launches of a run, as one listing of their cards shows them."""
 
 import functools
-from typing import NamedTuple
+import itertools
 
 from pipeline.store.cards import STALLED, Card, OwnCard, is_known_dead, read_card
-from pipeline.store.storage import Storage
+from pipeline.store.storage import Storage, Version
 
 SENIORS = 4
 KNOWN_CARDS = 16  # a launch reads no more, and takes the others to be like these
-
-
-class Sighting(NamedTuple):
-    tag: str
-    since: float  # on the clock of our own card
 
 
 class Peers:
@@ -23,8 +18,11 @@ class Peers:
         self.rank = 0  # of this launch among them, by age
         self._storage = storage
         self._own = own
-        self._seen: dict[str, Sighting] = {}  # by the name of a card
+        # By the name of a card. Times are on the clock of our own.
+        self._versions: dict[str, Version] = {}
+        self._still_since: dict[str, float] = {}
         self._cards: dict[str, Card] = {}
+        self._looked_at = 0.0
         self._live: set[str] = set()
         self._their_workers = 0
 
@@ -44,30 +42,29 @@ class Peers:
         versions = self._storage.versions(own.folder)
         versions.pop(own.owner, None)
         versions.pop(own.owner + STALLED, None)
-        seen = {}
-        for name, version in versions.items():
-            earlier = self._seen.get(name)
-            if earlier and earlier.tag == version.tag:
-                seen[name] = earlier
-            else:
-                seen[name] = Sighting(version.tag, own.clock)
-        self._seen = seen
+        unchanged = (name for name, _ in versions.items() & self._versions.items())
+        self._still_since = {
+            name: self._still_since.get(name, self._looked_at) for name in unchanged
+        }
+        self._versions = versions
+        self._looked_at = own.clock
         self._read_some_cards()
-        dead = {name for name, sighting in seen.items() if sighting.since <= silent_before}
+        dead = {name for name, since in self._still_since.items() if since <= silent_before}
         dead.update(name for name, card in self._cards.items() if is_known_dead(card))
-        self._count({name for name in seen.keys() - dead if not name.endswith(STALLED)})
+        self._count({name for name in versions.keys() - dead if not name.endswith(STALLED)})
         if self.is_senior:  # so that no later launch has to watch them for a minute
             self._storage.map(self._storage.remove, [f"{own.folder}/{name}" for name in dead])
 
     def is_gone(self, owner: str) -> bool:
         """Whether it has left, died or stalled."""
-        if owner in self._seen:
+        if owner in self._versions:
             return owner not in self._live
         return not self._storage.exists(f"{self._own.folder}/{owner}")  # it may just have joined
 
     def _read_some_cards(self) -> None:
-        cards = {name: card for name, card in self._cards.items() if name in self._seen}
-        names = [name for name in self._seen if name not in cards][: KNOWN_CARDS - len(cards)]
+        cards = {name: card for name, card in self._cards.items() if name in self._versions}
+        unread = (name for name in self._versions if name not in cards)
+        names = list(itertools.islice(unread, KNOWN_CARDS - len(cards)))
         read = functools.partial(read_card, self._storage, self._own.folder)
         for name, card in zip(names, self._storage.map(read, names), strict=True):
             if card is not None:

@@ -3,6 +3,7 @@
 A survey lists the cards, the leases and the newer parts. All choices are made from the last one.
 """
 
+import bisect
 import math
 import operator
 import random
@@ -150,19 +151,10 @@ class ShardPicker:
     def _vacant(self, demand: Demand) -> list[int]:
         """Work that was begun comes first. Then forwards, since a stream is slow to go back."""
         leases = self.leases
-        ours = []
-        abandoned = []
-        ahead = []
-        behind = []
-        for shard in demand.candidates:
-            if shard not in self._store.unfinished or not leases.is_vacant(shard):
-                continue
-            if shard in leases.held:
-                ours.append(shard)
-            elif shard in leases.abandoned:
-                abandoned.append(shard)
-            elif shard > self._furthest:
-                ahead.append(shard)
-            else:
-                behind.append(shard)
-        return ours + abandoned + ahead + behind
+        open_shards = self._store.unfinished.intersection(demand.candidates)
+        ours = sorted(open_shards.intersection(leases.held))
+        abandoned = sorted(open_shards & leases.abandoned)
+        open_shards.difference_update(leases.held, leases.claimed)
+        free = sorted(open_shards)
+        first_ahead = bisect.bisect(free, self._furthest)
+        return ours + abandoned + free[first_ahead:] + free[:first_ahead]

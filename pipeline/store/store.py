@@ -31,11 +31,10 @@ class Store(Contents):
         can_skip = first > 0 and len(self.manifest.shards) <= SORTED_SHARDS
         after = part_name(first - 1) if can_skip else ""
         names = self.storage.names(prefix=PART_PREFIX, after=after)
-        for shard in self.unfinished.intersection(map(shard_of, names)):
-            if shard in self.damaged:
-                self.check(shard)
-            else:
-                self._count_rows(shard)
+        new = self.unfinished.intersection(map(shard_of, names))
+        damaged = new.intersection(self.damaged)
+        self._count_rows(new - damaged)
+        self.storage.map(self.check, sorted(damaged))  # a peer may have replaced them
 
     def read_some_footers(self) -> None:
         self.storage.map(self.check, self.unread[:FOOTERS_AT_A_TIME])

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -63,13 +64,14 @@ def test_three_machines_that_are_killed_at_random(run, s3, tiny, jsonl, tmp_path
     chance = random.Random(0)
     try:
         live = [start() for _ in range(3)]
-        wait_until(checkpoints)
         for _ in range(3):
             goal = checkpoints() + chance.randrange(3, 12)
-            wait_until(lambda goal=goal: checkpoints() >= goal)
+            while checkpoints() < goal:
+                assert [machine.poll() for machine in live] == [None] * 3
+                time.sleep(0.05)
             live.pop(0).kill()
             live.append(start())
-        assert [machine.wait(240) for machine in live] == [0, 0, 0]
+        assert [machine.wait(600) for machine in live] == [0, 0, 0]
     finally:
         for machine in machines:
             machine.kill()

@@ -4,7 +4,7 @@ import secrets
 import sys
 import time
 
-from engine import Engine
+from engine import Engine, allow_light_transformers
 
 
 def load_slow_engine(config):
@@ -26,6 +26,7 @@ if __name__ == "__main__":
     from pipeline.store import cards
     from tests.support import spot_machine  # by its name, which a worker can import
 
+    allow_light_transformers()
     boot = secrets.token_hex(8)
     cards._boot = lambda: boot
     driver.LEASE_SECONDS = 4
