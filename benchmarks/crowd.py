@@ -132,8 +132,7 @@ class SimulatedLaunch:
         last_checks = LastChecks(launch.store, launch.card, launch.peers)
         checks = last_checks.wait_for_turn()
         store = Store(self._crowd.bucket, self._crowd.manifest, verify=checks, lazy=True)
-        if checks or launch.peers.is_senior:
-            store.read_footers(launch.card.beat_if_due)
+        store.read_footers(launch.card.beat_if_due)
         if checks:
             store.keep_footers()
         store.finish()

@@ -60,11 +60,12 @@ class RunDriver:
         self._card = OwnCard(storage, home_of(manifest), stall_seconds)
         self._peers = Peers(storage, self._card)
         self._store = Store(storage, manifest, job.config.checkpoint.verify, lazy=True)
+        self._came_after_the_end = self._store.was_finished
 
     @property
     def speaks_for_the_run(self) -> bool:
         """Of a thousand launches, only a few write `summary.json` and work out the score."""
-        return self._peers.is_senior or self._has_checked
+        return self._peers.is_senior or self._has_checked or self._came_after_the_end
 
     def run(self, load_engine: LoadEngine, keeps_log: bool) -> None:
         with self._summarised():
@@ -88,7 +89,8 @@ class RunDriver:
         self._read_footers()
 
     def _read_footers(self) -> None:
-        if self._peers.is_senior:
+        # The cards of a fleet that was killed at the end would make every later launch a junior.
+        if self._peers.is_senior or self._store.was_finished or self._job.config.checkpoint.verify:
             self._store.read_footers(self._card.beat_if_due)
         self._store.reopen_if_incomplete()
 

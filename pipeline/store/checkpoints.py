@@ -147,9 +147,11 @@ class CheckpointFiles:
 
     def write(self, shard: int, data: bytes) -> None:
         name = f"{shard}.{secrets.token_hex(8)}"
+        superseded = self._known.get(shard, [])  # now, since a `read` may yet find the new file
         self._storage.put(f"{self._folder}/{name}", data)
-        self.discard(shard)
         self._known[shard] = [name]
+        for older in superseded:
+            self._remove(older)
 
     def discard(self, shard: int) -> None:
         """Those that this launch has read or written. The end of the run takes any others."""

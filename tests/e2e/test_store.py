@@ -21,6 +21,7 @@ from pipeline.store import manifest
 from pipeline.store.contents import Contents
 from pipeline.store.disk import Disk
 from pipeline.store.parts import KEY, DamagedPart, read_footer
+from pipeline.store.peers import SENIORS
 from tests.support.damage import flip, snapshot
 from tests.support.doubles import Script, ScriptForTwo
 from tests.support.jobs import no_weights, summary
@@ -97,6 +98,15 @@ def test_a_damaged_part_is_computed_again_alone(run, job, damage, caplog):
     assert summary(output)["workers"][0]["rows"] == 1
     assert "part-000003.parquet is computed again" in caplog.text
     assert any(output.rglob("*.damaged")) == (damage != "deleted")
+
+
+def test_the_cards_of_a_killed_fleet_do_not_keep_a_finished_run_from_being_mended(run, job):
+    table = pq.read_table(run(**job))
+    (owners,) = job["output"].glob("_run/*/owners")
+    for number in range(SENIORS):
+        (owners / f"{number:020}").write_text(json.dumps({"machine": "elsewhere", "workers": []}))
+    DAMAGE["cut"](job["output"] / "part-000003.parquet")
+    assert pq.read_table(run(**job)) == table
 
 
 def test_a_part_with_no_checksum_of_its_own_must_have_the_right_types(run, job):
