@@ -1,4 +1,4 @@
-"""Identifies local files by their content."""
+"""Identifies local files by their content. Streamed data is known only by its ETags."""
 
 import hashlib
 from collections.abc import Iterable
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import xxhash
+
+BY_ETAG = "etag-"  # starts the fingerprint of data that is pinned, and not hashed
 
 
 class Stamp(NamedTuple):
@@ -43,3 +45,16 @@ class Fingerprints:
         digest = hash_file(path)
         self.known[str(path)] = [stamp.size, stamp.mtime, digest, stamp.ctime]
         return digest
+
+
+def is_by_etag(fingerprint: str | None) -> bool:
+    return (fingerprint or "").startswith(BY_ETAG)
+
+
+def data_difference(one: str | None, other: str | None) -> str | None:
+    """What the fingerprints of two runs' data show, as the end of a sentence about the runs."""
+    if one == other:
+        return None
+    if is_by_etag(one) or is_by_etag(other):
+        return "may or may not have the same data, since streamed data is not hashed"
+    return "have different data"

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from pipeline.base.errors import JobError
+from pipeline.base.fingerprints import data_difference
 from pipeline.config.schema import Eval
 from pipeline.grading.grades import PROBLEMS, Grading
 from pipeline.grading.intervals import Difference, Estimate, Ratio
@@ -109,8 +110,8 @@ def _compare(first: Score, second: Score) -> Comparison | None:
     if obstacle:
         log.warning("Warning: %s are not compared, since %s.", pair, obstacle)
         return None
-    if first.data != second.data:
-        log.warning("Warning: %s have different data. Rows are paired by position.", pair)
+    if difference := data_difference(first.data, second.data):
+        log.warning("Warning: %s %s. Rows are paired by position.", pair, difference)
 
     before = first.ratios(_within(first.grades, ours.cluster))
     after = second.ratios(_within(second.grades, ours.cluster))

@@ -13,7 +13,7 @@ import xxhash
 from tqdm import tqdm
 
 from pipeline.base.errors import JobError
-from pipeline.base.fingerprints import Fingerprints
+from pipeline.base.fingerprints import Fingerprints, is_by_etag
 from pipeline.base.redaction import redacted_keys
 from pipeline.config.legacy import under_format
 from pipeline.config.schema import DEFAULTS, Config
@@ -38,7 +38,7 @@ from pipeline.prompts.fewshot import open_examples
 from pipeline.prompts.plan import PromptPlan, read_template
 from pipeline.sources.format_1 import warn_if_read_otherwise
 from pipeline.sources.opening import open_source
-from pipeline.sources.remote_files import BY_ETAG, write_pins
+from pipeline.sources.remote_files import write_pins
 from pipeline.sources.source import Columns, Source
 from pipeline.sources.watch import DataWatch
 from pipeline.store.manifest import (
@@ -162,7 +162,8 @@ class Preparation:
             return plan_images(prompts, files, self._source, inputs, scan.rows, self._manifest)
 
     def _input_fingerprints(self, prompts: PromptPlan, hashes: Fingerprints) -> dict[str, Any]:
-        by_content = self._manifest is not None and not _by_etag(self._manifest.fingerprints)
+        manifest = self._manifest
+        by_content = manifest is not None and not is_by_etag(manifest.fingerprints["data"])
         return {
             "data": self._watch.fingerprint(hashes, by_content),
             "prompt.template": self._template,
@@ -285,13 +286,9 @@ def _inputs(manifest: Manifest) -> Columns:
     return Columns(manifest.input_schema, frozenset(manifest.json_columns))
 
 
-def _by_etag(fingerprints: dict[str, Any]) -> bool:
-    """Whether the data is known by its ETags, and not by its content."""
-    return (fingerprints["data"] or "").startswith(BY_ETAG)
-
-
 def _other_content(name: str, manifest: Manifest, fingerprints: dict[str, Any]) -> str:
-    if name == "data" and _by_etag(manifest.fingerprints) and not _by_etag(fingerprints):
+    was_streamed = name == "data" and is_by_etag(manifest.fingerprints[name])
+    if was_streamed and not is_by_etag(fingerprints[name]):
         before = manifest.settings["data"]
         return f"data was streamed from {before}, and a copy cannot be checked against its ETags"
     return f"{name} has other content than before"

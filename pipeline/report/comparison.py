@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pipeline.base.fingerprints import data_difference
 from pipeline.report.samples import ADDED, Record, Sample, Samples
 from pipeline.status import describe_numerics
 from pipeline.store.contents import Contents, differences
@@ -28,7 +29,7 @@ class Pair(NamedTuple):
 
 @dataclass
 class Comparison:
-    same_data: bool
+    data_difference: str | None
     both: int = 0
     only_one: int = 0
     changes: Counter[str] = field(default_factory=Counter)
@@ -65,9 +66,8 @@ def _beyond_settings(run: Contents) -> dict[str, Any]:
 
 def compare(ours: Samples, theirs: Samples, asked: Container[int]) -> Comparison:
     """Pairs rows by their place in the input. `asked` are rows to show whatever the limit."""
-    found = Comparison(
-        len({each.run.manifest.fingerprints["data"] for each in (ours, theirs)}) == 1
-    )
+    fingerprints = [each.run.manifest.fingerprints["data"] for each in (ours, theirs)]
+    found = Comparison(data_difference(*fingerprints))
     kept: dict[str, list[list[Record]]] = {change: [] for change in CHANGES}
     merged = heapq.merge(ours.records(), theirs.records(), key=POSITION)  # ties keep this order
     for (index, _), group in itertools.groupby(merged, POSITION):

@@ -92,8 +92,8 @@ def _copy(file: RemoteFile, target: Path) -> None:
 
 
 def _download(url: str, home: Path) -> str:
-    bucket = bucket_url(url)
-    root, remote = _from_bucket(bucket) if bucket and not has_package(url) else _through_fsspec(url)
+    bucket = None if has_package(url) else bucket_url(url)  # a package takes more forms of URL
+    root, remote = _from_bucket(bucket) if bucket else _through_fsspec(url)
     if not remote:
         raise FileNotFoundError
     names = data_files(dict.fromkeys(remote, True))

@@ -13,7 +13,6 @@ from pipeline.store.buckets.client import TAIL_BYTES
 from pipeline.store.buckets.failures import BucketError, ObjectChanged
 from pipeline.store.buckets.reader import ObjectReader
 
-BY_ETAG = "etag-"  # starts the fingerprint of data that is pinned, and not hashed
 FIRST_BLOCK_BYTES = 1 << 17
 LARGEST_BLOCK_BYTES = 1 << 23
 

@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 import xxhash
 
 from pipeline.base.errors import JobError
+from pipeline.base.fingerprints import BY_ETAG, is_by_etag
+from pipeline.base.locations import BUCKET_URL
 from pipeline.base.redaction import redacted
 from pipeline.sources.bucket_files import BucketFile, list_bucket
 from pipeline.sources.compression import suffix_of
 from pipeline.sources.downloads import has_copy
 from pipeline.sources.file_systems import bucket_url, has_package, has_settings, is_web, list_url
 from pipeline.sources.finding import SUFFIXES, data_files
-from pipeline.sources.remote_files import BY_ETAG, Listing, Pin, RemoteFile, changed
+from pipeline.sources.remote_files import Listing, Pin, RemoteFile, changed
 from pipeline.store.buckets.client import client_for
 from pipeline.store.buckets.failures import BucketError
 
@@ -23,13 +25,13 @@ log = logging.getLogger(__name__)
 def find_streamed(url: str, commit: str | None, download: bool) -> Listing | None:
     """None if the URL is to be downloaded. `commit` is that of a run that has begun."""
     if commit:
-        return _list(url) if commit.startswith(BY_ETAG) else None
+        return _list(url) if is_by_etag(commit) else None
     # A copy may be there for nodes with no network, and all nodes of a run must read alike.
     if download or has_copy(url):
         return None
     if is_web(url):
         return _try_web(url)
-    if not bucket_url(url):
+    if not BUCKET_URL.fullmatch(url):
         return None
     return _try_bucket(url) if has_package(url) else _list(url)
 

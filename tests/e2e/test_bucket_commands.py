@@ -73,6 +73,17 @@ def test_looking_gives_what_a_disk_gives_and_writes_nothing(twins, s3, capsys, t
     assert f"There is no run in {s3.url}/absent" in capsys.readouterr().err
 
 
+def test_runs_on_streamed_and_local_rows_are_compared(run, jsonl, s3, capsys, caplog, tmp_path):
+    local = run(data=jsonl(ROWS), engine=says("1"))
+    streamed = run(data=s3.upload(jsonl(ROWS), "rows.jsonl"), engine=says("0"))
+    (comparison,) = pipeline.evaluate(local, streamed, grader="number").comparisons
+    assert (comparison.rows, comparison.better, comparison.worse) == (4, 2, 2)
+    printed(report, capsys, local, streamed, "--output", tmp_path / "page.html")
+    for text in (caplog.text, (tmp_path / "page.html").read_text()):
+        assert "may or may not have the same data" in text
+        assert "have different data" not in text
+
+
 def test_every_format_is_exported_from_and_to_a_bucket(twins, s3, capsys, tmp_path):
     folder, url = twins
     for name in ("a.parquet", "a.jsonl", "a.jsonl.gz", "a.csv"):

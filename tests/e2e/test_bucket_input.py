@@ -164,6 +164,14 @@ def test_row_groups_between_two_reads_are_not_fetched(s3, tmp_path):
     assert s3.bytes_read < corpus.stat().st_size * 3 / 8
 
 
+def test_a_file_with_none_of_the_wanted_columns_keeps_its_rows(s3, tmp_path):
+    (tmp_path / "rows").mkdir()
+    pq.write_table(pa.table({"prompt": ["a", "b"]}), tmp_path / "rows/a.parquet")
+    pq.write_table(pa.table({"prompt": ["c"], "max_tokens": [3]}), tmp_path / "rows/b.parquet")
+    source = open_source(Config(data=s3.upload(tmp_path / "rows", "rows")))
+    assert [row for _, row in source.scan(None, ["max_tokens"])] == [{}, {}, {"max_tokens": 3}]
+
+
 def test_a_text_that_a_dictionary_holds_once_counts_in_every_row(s3, tmp_path):
     pq.write_table(pa.table({"prompt": ["long " * 2000] * 1000}), tmp_path / "a.parquet")
     source = open_source(Config(data=s3.upload(tmp_path / "a.parquet", "a.parquet")))
@@ -340,3 +348,11 @@ def test_a_job_that_worked_through_s3fs_still_does(s3, monkeypatch, why):
     else:
         s3.fault = lambda request: "denied"
     assert read(url).values == [{"prompt": "downloaded"}]
+
+
+def test_a_url_that_only_s3fs_understands_still_works(s3, monkeypatch):
+    monkeypatch.setitem(sys.modules["fsspec.registry"]._registry, "s3", StandInForS3fs)
+    url = "s3://arn:aws:s3:us-east-1:000000000000:accesspoint/rows/a.jsonl"
+    StandInForS3fs().pipe(url, b'{"prompt": "downloaded"}')
+    assert read(url).values == [{"prompt": "downloaded"}]
+    assert not s3.requests
