@@ -10,6 +10,9 @@ class Markers(NamedTuple):
     # From the end to the answer. A model that has one never starts with its answer.
     bridge: str = ""
 
+    def is_open_in(self, text: str) -> bool:
+        return text.rfind(self.start) > text.rfind(self.end)
+
 
 THINK = Markers("<think>", "</think>")
 GEMMA = Markers("<|channel>thought", "<channel|>")
@@ -27,7 +30,7 @@ def markers_of(added_tokens: Collection[str]) -> Markers:
 
 def left_open(text: str) -> Markers | None:
     """The markers of reasoning that has begun in this text, and has not ended."""
-    return next((m for m in MARKERS if text.rfind(m.start) > text.rfind(m.end)), None)
+    return next((markers for markers in MARKERS if markers.is_open_in(text)), None)
 
 
 def will_reason(chat_template: str, prompt: str) -> bool:

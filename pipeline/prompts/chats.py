@@ -9,6 +9,7 @@ from pipeline.base import json_text
 from pipeline.base.errors import RowError
 from pipeline.parsing.reasoning import THINK
 from pipeline.prompts.images import source_of
+from pipeline.store.view import is_seen_conversation
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,19 @@ CHAT_NAMES = ("messages", "conversations", "conversation")  # of columns that ho
 KEYS = {"role": "role", "content": "content", "from": "role", "value": "content"}
 ROLES = {"human": "user", "observation": "tool", "developer": "system"}
 ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")
+
+
+def is_chat_name(column: str) -> bool:
+    return column.strip().casefold() in CHAT_NAMES
+
+
+def is_stored_chat_name(column: str) -> bool:
+    """Among a run's columns, which may have an earlier stage's conversation."""
+    return is_chat_name(column) or is_seen_conversation(column)
+
+
+def user_message(text: str) -> Message:
+    return {"role": "user", "content": text}
 
 
 def chat_in(cell: str) -> str | list[Any]:
@@ -77,7 +91,7 @@ def split_answer(value: str | list[Any]) -> tuple[str | list[Any], list[str]]:
 
 
 def reasoning_is_open(text: str) -> bool:
-    return text.rfind(REASONING_START) > text.rfind(REASONING_END)
+    return THINK.is_open_in(text)
 
 
 def with_system(chat: list[Message], system: str | None) -> list[Message]:

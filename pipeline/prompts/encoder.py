@@ -1,5 +1,6 @@
 """From rows to their prompts' token ids: render each row, tokenise them together, then fit each."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -78,7 +79,7 @@ class PromptEncoder:
         self._plan = plan
         self._vocab_size = vocab_size
         self._bos = tokenizer.bos_token_id
-        self._warned_of_bos = False
+        self._warn_once = functools.cache(log.warning)
         image_token = self._placeholders.marker if self._placeholders else None
         self._markers = MARKERS[settings.special_tokens](settings, tokenizer, image_token)
         images_first = bool(vision and vision.images_first)
@@ -230,9 +231,8 @@ class PromptEncoder:
             raise RowError("bad_row", f"token id {bad} is outside 0 to {self._vocab_size - 1}")
 
     def _warn_of_double_bos(self, ids: list[int]) -> None:
-        if ids[:2] == [self._bos, self._bos] and not self._warned_of_bos:
-            self._warned_of_bos = True
-            log.warning(
+        if ids[:2] == [self._bos, self._bos]:
+            self._warn_once(
                 "A prompt starts with the BOS token twice. For text that is already rendered, set "
                 "prompt.chat=false prompt.add_special_tokens=false."
             )

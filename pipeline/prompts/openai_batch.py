@@ -1,5 +1,6 @@
 """Lines of an OpenAI Batch file: their prompts and their settings."""
 
+import functools
 import logging
 from collections.abc import Collection
 from typing import Any
@@ -27,7 +28,7 @@ BOOKKEEPING = {"user", "metadata", "store", "service_tier", "prompt_cache_key", 
 # Values that ask for nothing but what happens anyway.
 IDLE: dict[str, Any] = {"stream": False, "echo": False, "best_of": 1}
 
-_warned: set[str] = set()
+_warn_once = functools.cache(log.warning)
 
 
 def is_batch(config: Config, names: Collection[str]) -> bool:
@@ -93,9 +94,7 @@ def template_options_of(row: dict[str, Any], template_names: Collection[str]) ->
 def require_known_fields(body: dict[str, Any], known: Collection[str]) -> None:
     for name in sorted(body.keys() - known):
         if name in BOOKKEEPING:
-            if name not in _warned:
-                _warned.add(name)
-                log.warning("body.%s has no effect here.", name)
+            _warn_once("body.%s has no effect here.", name)
         elif name not in IDLE or body[name] != IDLE[name]:
             raise RowError("bad_params", f"body.{name} is not supported")
 

@@ -10,12 +10,13 @@ from pipeline.config.schema import Prompt
 from pipeline.prompts import openai_batch
 from pipeline.prompts.chat_template import ChatTemplate, Dropped
 from pipeline.prompts.chats import (
-    CHAT_NAMES,
     IMAGES,
     Message,
     chat_in,
     clean_chat,
+    is_chat_name,
     texts_of,
+    user_message,
     with_images,
     with_system,
     with_texts,
@@ -72,7 +73,7 @@ class Renderer:
             value = self._fill(row, self._shots(row))
         else:
             value = row.get(column)
-        if column.strip().casefold() in CHAT_NAMES and isinstance(value, str):
+        if is_chat_name(column) and isinstance(value, str):
             value = chat_in(value)
         if value is None or value == [] or (value == "" and not may_be_empty):
             raise RowError("bad_row", f"the prompt is {'missing' if value is None else 'empty'}")
@@ -148,7 +149,7 @@ class Renderer:
         return Draft([text for m in spoken for text in texts_of(m)], render, images, True)
 
     def _as_message(self, row: dict[str, Any], text: str, images: list[Any]) -> str:
-        chat = [{"role": "user", "content": text}]
+        chat = [user_message(text)]
         chat, _ = with_images(chat, images, self._image_token or "")
         return self._chat(row, chat)
 

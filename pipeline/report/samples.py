@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from pipeline.base.errors import RowError
 from pipeline.grading.scores import Score
-from pipeline.prompts.chats import CHAT_NAMES, KEYS, chat_in
+from pipeline.prompts.chats import KEYS, chat_in, is_stored_chat_name
 from pipeline.report.prompts import Prompts
 from pipeline.store.contents import Contents
-from pipeline.store.view import DETAILS, is_seen_conversation
+from pipeline.store.view import DETAILS
 
 Record = dict[str, Any]
 
@@ -134,8 +134,7 @@ def _all_answers(record: Record) -> str:
 def _turns(column: str, value: Any) -> list[Turn] | None:
     if isinstance(value, dict):  # the body of a line of a Batch file
         value = value.get("messages") if column == "body" else None
-    is_named_as_chat = column.strip().casefold() in CHAT_NAMES or is_seen_conversation(column)
-    if isinstance(value, str) and is_named_as_chat:
+    if isinstance(value, str) and is_stored_chat_name(column):
         try:
             value = chat_in(value)
         except RowError:

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from pipeline.base.errors import JobError, RowError
-from pipeline.prompts.chats import CHAT_NAMES, chat_in
+from pipeline.prompts.chats import chat_in, is_stored_chat_name
 from pipeline.prompts.template import untyped_columns
-from pipeline.store.view import View, is_seen_conversation
+from pipeline.store.view import View
 
 log = logging.getLogger(__name__)
 
@@ -75,8 +75,7 @@ def _messages(role: str, cell: Any, column: str) -> list[Record]:
     """A cell that holds a chat gives all of its messages, under their own roles."""
     if cell is None or cell == "":
         return []
-    is_named_as_chat = column.casefold() in CHAT_NAMES or is_seen_conversation(column)
-    if isinstance(cell, str) and is_named_as_chat:
+    if isinstance(cell, str) and is_stored_chat_name(column):
         try:
             cell = chat_in(cell)
         except RowError as error:

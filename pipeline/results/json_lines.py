@@ -1,6 +1,7 @@
 """Rows of a table as JSON Lines. Where JSON cannot hold a value, a warning says so."""
 
 import base64
+import functools
 import logging
 import math
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ class JsonValues:
 
     def __init__(self, fields: Iterable[pa.Field]) -> None:
         self._columns = []
-        self._not_finite: set[str] = set()
+        self._warn_once = functools.cache(_warn)
         for field in fields:
             self._columns.append(field.name)
             if "time64[ns]" in str(field.type):
@@ -37,9 +38,7 @@ class JsonValues:
             case dict():
                 return {key: self._spell(item, column) for key, item in value.items()}
             case float() if not math.isfinite(value):
-                if column not in self._not_finite:
-                    self._not_finite.add(column)
-                    _warn(column, "NaN and infinities are written as null")
+                self._warn_once(column, "NaN and infinities are written as null")
                 return None
         # Of pandas' Timestamp and Timedelta, pydantic would keep only the microseconds.
         if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):

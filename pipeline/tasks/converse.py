@@ -15,11 +15,20 @@ from typing import Any
 from pipeline.base import json_text
 from pipeline.base.errors import RowError
 from pipeline.config.schema import Sampling
-from pipeline.prompts.chats import Message, clean_chat
+from pipeline.prompts.chats import Message, clean_chat, user_message
 from pipeline.prompts.encoder import Encoded, PromptInput
 from pipeline.prompts.tool_calls import as_json_values
 from pipeline.tasks.generate import Generate
-from pipeline.tasks.task import InputRow, PendingRow, Read, Record, Sample, Started, failed
+from pipeline.tasks.task import (
+    InputRow,
+    PendingRow,
+    Read,
+    Record,
+    Sample,
+    Started,
+    as_request_hash,
+    failed,
+)
 
 TURN_STRIDE = 65_536  # the most samples that a row can have. Stored results depend on it
 ANSWERS = "answers"  # a key of a turn's record, for the conversation that it belongs to
@@ -60,7 +69,7 @@ class Conversation:
         return self.record | {
             "completions": self.completions,
             "conversation": json.dumps(self.messages, ensure_ascii=False),
-            "request_hash": digest.hexdigest()[:32],
+            "request_hash": as_request_hash(digest),
         }
 
 
@@ -78,7 +87,7 @@ class Converse(Generate):
     def prompt_input(self, row: dict[str, Any], sampling: Sampling, read: Read) -> PromptInput:
         if self.config.prompt.turns_column is None:
             return super().prompt_input(row, sampling, read)
-        first = _user_message(self._questions(row)[0])
+        first = user_message(self._questions(row)[0])
         return PromptInput(row, [first], self._prompt_limit(sampling), read)
 
     def samples(self, row: PendingRow, encoded: Encoded) -> list[Sample]:
@@ -110,7 +119,7 @@ class Converse(Generate):
             conversation.fail(RowError(reply["error_code"], reply["error"]))
             return False
         if not reply and conversation.questions:
-            reply = [_user_message(conversation.questions.pop(0))]
+            reply = [user_message(conversation.questions.pop(0))]
         conversation.chat += reply
         if reply and len(conversation.completions) == self.config.prompt.max_turns:
             self._warn_once(
@@ -172,13 +181,9 @@ class Converse(Generate):
         return [{"role": "system", "content": text}]
 
 
-def _user_message(text: str) -> Message:
-    return {"role": "user", "content": text}
-
-
 def _as_chat(prompt: str | list[Any]) -> list[Message]:
     """Token ids are no messages, and so make an error row."""
-    return [_user_message(prompt)] if isinstance(prompt, str) else clean_chat(prompt)
+    return [user_message(prompt)] if isinstance(prompt, str) else clean_chat(prompt)
 
 
 def _read_no_image(_: str) -> str:

@@ -12,7 +12,7 @@ from pipeline.prompts import embedding_lines
 from pipeline.prompts.encoder import Encoded
 from pipeline.store.checkpoints import Trace
 from pipeline.tasks.pooled import Embed
-from pipeline.tasks.task import PendingRow, Record, Sample, failed
+from pipeline.tasks.task import PendingRow, Record, Sample, as_request_hash, failed
 
 
 @dataclasses.dataclass(slots=True)
@@ -39,7 +39,7 @@ class EmbedLines(Embed):
         for number, sample in enumerate(alone):
             digest = sample.trace.request_hash
             if dimensions:
-                digest = hashlib.sha256(f"{digest} {dimensions}".encode()).hexdigest()[:32]
+                digest = as_request_hash(hashlib.sha256(f"{digest} {dimensions}".encode()))
             record = sample.record | {"sample_index": number, "request_hash": digest}
             samples.append(Input(request, record, Trace(digest), dimensions=dimensions))
         return samples

@@ -18,7 +18,7 @@ from pipeline.store.checkpoints import Trace
 from pipeline.tasks.grammars import Grammars
 from pipeline.tasks.parser import Context, Parser
 from pipeline.tasks.reasoning import Reasoning
-from pipeline.tasks.task import PendingRow, Read, Record, Sample, Task
+from pipeline.tasks.task import PendingRow, Read, Record, Sample, Task, as_request_hash
 from pipeline.tasks.text import StopStrings
 
 log = logging.getLogger(__name__)
@@ -156,7 +156,7 @@ class Generate(Task):
         settings = self.config.prompt
         context = self.model.max_model_len
         if settings.max_tokens or settings.truncate == "error":
-            return min(settings.max_tokens or context, context - 1)
+            return self.capped(context - 1)
         # A prompt cut to fill the context would leave no room for its answer.
         return context - min(sampling.max_tokens or context, context // 2)
 
@@ -205,5 +205,5 @@ class Generate(Task):
             digest = common.copy()
             if request.params.temperature:
                 digest.update(json.dumps([*request.seed, sample]).encode())
-            hashes.append(digest.hexdigest()[:32])
+            hashes.append(as_request_hash(digest))
         return hashes

@@ -11,13 +11,14 @@ from engine import PoolerSpec, SampleTokens, SamplingParams
 from pipeline.base.errors import JobError, RowError
 from pipeline.config.schema import Config, Sampling
 from pipeline.model.files import Model, token_ids
+from pipeline.prompts.chats import user_message
 from pipeline.prompts.encoder import Encoded, PromptInput, require_unicode, too_long
 from pipeline.prompts.framing import Frame, Framed
 from pipeline.prompts.plan import PromptPlan
 from pipeline.prompts.sandbox import MAX_TEXT, too_much_text
 from pipeline.store.checkpoints import Trace
 from pipeline.tasks.score import as_text
-from pipeline.tasks.task import PendingRow, Read, Record, Sample, Task, failed
+from pipeline.tasks.task import PendingRow, Read, Record, Sample, Task, as_request_hash, failed
 
 ONE_RESULT = SamplingParams(max_tokens=1)
 UNLIMITED = sys.maxsize  # for a text that is cut later, token by token
@@ -33,7 +34,7 @@ class Pooled(Task):
         prompt = dataclasses.replace(settings, chat_template_kwargs=options)
         super().__init__(dataclasses.replace(config, prompt=prompt), model, plan, *others)
         self.pooler: PoolerSpec = model.model_config.pooler
-        self._limit = min(settings.max_tokens or model.max_model_len, model.max_model_len)
+        self._limit = self.capped(model.max_model_len)
         self._cuts = settings.truncate != "error" or self.pooler.truncates
         special = settings.add_special_tokens is not False
         self._single = Frame.of(self.tokenizer, False, special)
@@ -72,7 +73,7 @@ class Pooled(Task):
         request = row.request(encoded._replace(ids=ids), ONE_RESULT, pair_start=framed.pair_start)
         pooler = self.pooler
         settings = pooler.type, pooler.normalize, pooler.dimensions, framed.pair_start
-        request_hash = self.digest(request, *settings).hexdigest()[:32]
+        request_hash = as_request_hash(self.digest(request, *settings))
         record = self.record(request, framed.truncated, 0, request_hash)
         return [Sample(request, record, Trace(request_hash))]
 
@@ -126,5 +127,5 @@ class Classify(Pooled):
         if isinstance(value, str) and not self.plan.chat:
             delimiter = self.config.prompt.target_delimiter
             return value + (" " if delimiter is None else delimiter) + answer
-        chat = [{"role": "user", "content": value}] if isinstance(value, str) else value
+        chat = [user_message(value)] if isinstance(value, str) else value
         return [*chat, {"role": "assistant", "content": answer}]

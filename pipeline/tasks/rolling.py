@@ -14,14 +14,13 @@ from pipeline.config.schema import Sampling
 from pipeline.prompts.encoder import Encoded, PromptInput
 from pipeline.store.checkpoints import Trace
 from pipeline.tasks.score import Score
-from pipeline.tasks.task import PendingRow, Read, Record, Sample
+from pipeline.tasks.task import PendingRow, Read, Record, Sample, as_request_hash
 
 
 class RollingScore(Score):
     @property
     def _window(self) -> int:
-        context = self.model.max_model_len
-        return min(self.config.prompt.max_tokens or context, context)
+        return self.capped(self.model.max_model_len)
 
     def prompt_input(self, row: dict[str, Any], sampling: Sampling, read: Read) -> PromptInput:
         value, answers = self._texts(row)
@@ -41,7 +40,7 @@ class RollingScore(Score):
         settings: list[Any] = [encoded.endings, [], row.sampling.logprobs]
         if len(windows) > 1:
             settings.append(self._window)
-        request_hash = self.digest(request, *settings).hexdigest()[:32]
+        request_hash = as_request_hash(self.digest(request, *settings))
         text = self._whole_text(row.prompt.value, encoded)
         samples = []
         for number in range(len(windows)):

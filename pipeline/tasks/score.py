@@ -10,7 +10,7 @@ from pipeline.config.schema import Sampling
 from pipeline.prompts.chats import split_answer
 from pipeline.prompts.encoder import Encoded, PromptInput
 from pipeline.store.checkpoints import Trace
-from pipeline.tasks.task import PendingRow, Read, Record, Sample, Task
+from pipeline.tasks.task import PendingRow, Read, Record, Sample, Task, as_request_hash
 
 MOST_CHOICES = 4096
 
@@ -21,9 +21,8 @@ class Score(Task):
         context = self.model.max_model_len
         # The last token is only predicted, and so takes no room. A missing BOS then takes that.
         room = context + 1 if texts or self.encoder.adds_bos else context
-        limit = min(self.config.prompt.max_tokens or room, room)
         endings = [self._delimiter(value) + text for text in texts]
-        return PromptInput(row, value, limit, read, endings)
+        return PromptInput(row, value, self.capped(room), read, endings)
 
     def samples(self, row: PendingRow, encoded: Encoded) -> list[Sample]:
         value = row.prompt.value
@@ -33,7 +32,7 @@ class Score(Task):
         continuations = dict(enumerate(encoded.endings))
         request = row.request(encoded, self._params(row.sampling), continuations=continuations)
         digest = self.digest(request, encoded.endings, texts, row.sampling.logprobs)
-        request_hash = digest.hexdigest()[:32]
+        request_hash = as_request_hash(digest)
         samples = []
         for number, text in enumerate(texts or [self._whole_text(value, encoded)]):
             record = self.record(request, encoded.truncated, number, request_hash)

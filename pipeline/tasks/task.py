@@ -160,6 +160,10 @@ class Task(ABC):
     def explain(self, sample: Sample) -> RowError:
         return NOT_FINITE
 
+    def capped(self, room: int) -> int:
+        """How many tokens a prompt may have, where the model has this room for it."""
+        return min(self.config.prompt.max_tokens or room, room)
+
     def record(self, request: Request, truncated: int, number: int, digest: str) -> Record:
         return {
             "row_index": request.id,
@@ -237,6 +241,10 @@ class Task(ABC):
 
     def _read_in(self, folder: Path, name: str) -> bytes | str:
         return self._read(folder / name)
+
+
+def as_request_hash(digest: "hashlib._Hash") -> str:
+    return digest.hexdigest()[:32]
 
 
 def _extend(trace: Trace, new: SampleTokens, part: slice) -> None:
