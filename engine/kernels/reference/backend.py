@@ -1,7 +1,4 @@
-"""Plain torch, for a CPU or a GPU. It defines right answers, but its bits depend on the batch."""
-
-from collections import defaultdict
-from collections.abc import Iterator
+"""The kernel interface in plain torch."""
 
 import numpy as np
 import torch
@@ -10,8 +7,6 @@ from torch import Tensor
 
 from engine.config import Numerics
 from engine.kernels.interface import (
-    CLAMP,
-    CLAMPED_SLOPE,
     Activation,
     Batch,
     DeltaNet,
@@ -23,16 +18,12 @@ from engine.kernels.interface import (
     Norm,
 )
 from engine.kernels.quantised import (
-    TABLES,
     QuantisedWeight,
-    pack_nibbles,
-    quantise_rows,
     saturate,
-    unpack_nibbles,
 )
-
-GATHERED_KEYS = 1 << 16  # most cache entries copied for one attention call
-SCORES = 1 << 20  # and most for each head
+from engine.kernels.reference.attention import attend, last_seen_by_token, rectangles
+from engine.kernels.reference.delta import delta_step
+from engine.kernels.reference.matmul import activate, pack_quantised, product
 
 
 class ReferenceKernels:
@@ -49,7 +40,7 @@ class ReferenceKernels:
     def pack(self, weight: Tensor | QuantisedWeight, bias: Tensor | None) -> Matrix:
         bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
         if isinstance(weight, QuantisedWeight):
-            return _pack_quantised(weight, bias, self.device)
+            return pack_quantised(weight, bias, self.device)
         return Matrix(weight.to(self.device, self.dtype, copy=True).contiguous(), bias, len(weight))
 
     def block_bytes(self, heads: Heads) -> int:
@@ -66,10 +57,10 @@ class ReferenceKernels:
         return table.data[tokens]
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
-        return _activate(_product(x, matrix), activation)
+        return activate(product(x, matrix), activation)
 
     def activate(self, x: Tensor, activation: Activation | None) -> Tensor:
-        return _activate(x, activation)
+        return activate(x, activation)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, norm: Norm) -> Tensor:
         if update is not None:
@@ -80,7 +71,7 @@ class ReferenceKernels:
         return x.to(self.dtype)
 
     def gate(self, x: Tensor, gates: Tensor, kind: str) -> Tensor:
-        return (x * _activate(gates.float(), Activation(kind, gated=False))).to(self.dtype)
+        return (x * activate(gates.float(), Activation(kind, gated=False))).to(self.dtype)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return (torch.tanh(x.float() / cap) * cap).to(self.dtype)
@@ -124,8 +115,8 @@ class ReferenceKernels:
     ) -> Tensor:
         rows = x if sources is None else x[sources]
         groups = rows.split(offsets.diff().tolist())
-        products = [_product(own, matrices, e) for e, own in enumerate(groups) if len(own)]
-        return _activate(torch.cat(products or [x.new_empty(0, matrices.outputs)]), activation)
+        products = [product(own, matrices, e) for e, own in enumerate(groups) if len(own)]
+        return activate(torch.cat(products or [x.new_empty(0, matrices.outputs)]), activation)
 
     def mix(self, x: Tensor, places: Tensor, topk_weights: Tensor) -> Tensor:
         return (x[places] * topk_weights[..., None]).sum(1).to(self.dtype)
@@ -176,10 +167,10 @@ class ReferenceKernels:
     ) -> Tensor:
         queries = queries.unflatten(1, (heads.queries, heads.dim))
         out = queries.new_empty(len(queries), heads.queries, heads.value_dim)
-        for rows, length in _rectangles(batch):
+        for rows, length in rectangles(batch):
             positions = batch.positions[rows]  # [sequences, queries]
             keys = torch.arange(length, device=self.device)
-            last_seen = _last_seen(batch)[rows]
+            last_seen = last_seen_by_token(batch)[rows]
             padded = torch.minimum(keys, last_seen[:, -1:])
             entries = cache[self._locate(batch, batch.tables[rows[:, :1]], padded)].to(self.dtype)
             # A NaN would get through the mask, to a prefix that other rows share. So it is
@@ -191,7 +182,7 @@ class ReferenceKernels:
             q = queries[rows].transpose(1, 2)
             k = entries[:, :, 0]
             v = entries[:, :, -1, :, : heads.value_dim]
-            result = _attend(q, k, v, mask[:, None], scale, soft_cap, sinks)
+            result = attend(q, k, v, mask[:, None], scale, soft_cap, sinks)
             out[rows] = result.transpose(1, 2).masked_fill(sees_broken[..., None, None], torch.nan)
         return out.flatten(1)
 
@@ -201,7 +192,7 @@ class ReferenceKernels:
             if count and batch.positions[first] == 0:
                 states[index] = 0
             for token in range(first, first + count):
-                out[token] = _delta_step(x[token].float(), states[index], delta)
+                out[token] = delta_step(x[token].float(), states[index], delta)
         return out
 
     def logsumexp(self, logits: Tensor) -> Tensor:
@@ -242,59 +233,6 @@ class ReferenceKernels:
         return blocks.long(), (positions % self.block_size).long()
 
 
-def _pack_quantised(weight: QuantisedWeight, bias: Tensor | None, device: torch.device) -> Matrix:
-    def kept(tensor: Tensor) -> Tensor:
-        return tensor.to(device, copy=True).contiguous()
-
-    return Matrix(
-        data=kept(pack_nibbles(weight.codes) if weight.form.element in TABLES else weight.codes),
-        bias=bias,
-        outputs=len(weight),
-        form=weight.form,
-        scales=None if weight.scales is None else kept(weight.scales),
-        zeros=None if weight.zeros is None else kept(weight.zeros),
-        row_scales=kept(weight.row_scales.float()),
-        input_scale=weight.input_scale,
-    )
-
-
-def _product(x: Tensor, matrix: Matrix, expert: int | slice = slice(None)) -> Tensor:
-    def own(tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else tensor[expert]
-
-    data, bias = matrix.data[expert], own(matrix.bias)
-    form = matrix.form
-    if not form:
-        return F.linear(x, data, bias)
-
-    assert matrix.row_scales is not None
-    codes = unpack_nibbles(data) if form.element in TABLES else data
-    scaling = (matrix.row_scales[expert], own(matrix.scales), own(matrix.zeros))
-    weight = QuantisedWeight(form, codes, *scaling).dequantise()
-    inputs = x.float()
-    if form.activations:
-        rounded, scales = quantise_rows(x, form.element, matrix.input_scale)
-        inputs = rounded.float() * scales[:, None]
-    return F.linear(inputs, weight, None if bias is None else bias.float()).to(x.dtype)
-
-
-def _activate(x: Tensor, activation: Activation | None) -> Tensor:
-    if activation is None:
-        return x
-    if activation.kind == "clamped_silu":
-        gate, up = x.chunk(2, dim=-1)
-        gate = gate.clamp(max=CLAMP)
-        return gate * torch.sigmoid(CLAMPED_SLOPE * gate) * (up.clamp(-CLAMP, CLAMP) + 1)
-    if activation.gated:
-        gate, up = x.chunk(2, dim=-1)
-        return _activate(gate, activation._replace(gated=False)) * up
-    if activation.kind == "silu":
-        return F.silu(x)
-    if activation.kind == "sigmoid":
-        return torch.sigmoid(x)
-    return F.gelu(x, approximate="tanh" if activation.kind == "gelu_tanh" else "none")
-
-
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.float(), weight.shape, weight, eps).to(x.dtype)
 
@@ -302,73 +240,3 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _parts(heads: Heads) -> int:
     """Of a cache entry: the key, and the value unless it lies in the key."""
     return 1 if heads.latent else 2
-
-
-def _last_seen(batch: Batch) -> Tensor:
-    return batch.positions if batch.last_seen is None else batch.last_seen
-
-
-def _attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor,
-    scale: float,
-    soft_cap: float,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Each is [sequences, heads, tokens, width]."""
-    if not soft_cap and sinks is None:
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
-    k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    scores = q.float() @ k.mT * scale
-    if soft_cap:
-        scores = torch.tanh(scores / soft_cap) * soft_cap
-    scores = scores.masked_fill(~mask, -torch.inf)
-    normalisers = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:
-        normalisers = normalisers.logaddexp(sinks[:, None, None])
-    return ((scores - normalisers).exp() @ v).to(q.dtype)
-
-
-def _delta_step(x: Tensor, state: Tensor, delta: DeltaNet) -> Tensor:
-    """One token of one sequence. It updates `state` in place."""
-    heads = delta.heads
-    history_size = (heads.taps - 1) * heads.channels
-    history = state[:history_size].view(heads.taps - 1, heads.channels)
-    matrices = state[history_size:].view(heads.values, heads.key_dim, heads.value_dim)
-    channels, b, a = x.split([heads.channels, heads.values, heads.values])
-
-    inputs = torch.cat((history, channels[None]))
-    history.copy_(inputs[1:])
-    mixed = F.silu((inputs * delta.convolution).sum(0))
-
-    key_width = heads.keys * heads.key_dim
-    qk = mixed[: 2 * key_width].view(2, heads.keys, 1, heads.key_dim)
-    qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + 1e-6)
-    q, k = qk.repeat_interleave(heads.values // heads.keys, dim=1)
-    v = mixed[2 * key_width :].view(heads.values, 1, heads.value_dim)
-
-    matrices *= torch.exp(-delta.decay_rates * F.softplus(a + delta.dt_bias))[:, None, None]
-    matrices += k.mT * (b.sigmoid()[:, None, None] * (v - k @ matrices))
-    return (q * heads.key_dim**-0.5 @ matrices).flatten()
-
-
-def _rectangles(batch: Batch) -> Iterator[tuple[Tensor, int]]:
-    """Token indexes [sequences, queries] of equally long chunks, and a length that covers them.
-
-    Decodes of similar length go in one call, which is what makes this usable on a GPU.
-    """
-    ends = batch.plan[0].tolist()
-    positions = _last_seen(batch).tolist()
-    alike = defaultdict(list)
-    for start, end in zip([0, *ends], ends, strict=False):
-        step = max(1, SCORES // (positions[end - 1] + 1))
-        for first in range(start, end, step):
-            rows = range(first, min(end, first + step))
-            alike[len(rows), positions[rows[-1]].bit_length()].append(rows)
-    for (count, _), chunks in alike.items():
-        length = max(positions[rows[-1]] for rows in chunks) + 1
-        most = max(1, min(GATHERED_KEYS, SCORES // count) // length)
-        for part in torch.tensor(chunks, device=batch.positions.device).split(most):
-            yield part, length
