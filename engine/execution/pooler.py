@@ -16,7 +16,7 @@ from engine.execution.transfer import download, upload
 from engine.kernels.interface import Kernels, Matrix
 from engine.kernels.shapes import LinearShape, Shapes
 from engine.loading.modules import TrackedTensors
-from engine.loading.tensors import Tensors
+from engine.loading.tensors import Tensors, wrong_shape
 from engine.loading.weights import Weights, read_whole
 from engine.pooling import Dense, PoolerSpec
 from engine.step import Sampled, Step
@@ -115,6 +115,5 @@ def _read_apart(folder: Path, name: str, shape: tuple[int, ...]) -> Tensor:
     paths = [folder / file for file in DENSE_FILES if (folder / file).exists()]
     tensor = TrackedTensors(str(folder), Tensors(paths[:1])).take(name)
     if tensor.shape != shape:
-        found = tuple(tensor.shape)
-        raise EngineError(f"{name} of {folder} has shape {found}; config.json implies {shape}.")
+        raise wrong_shape(f"{name} of {folder}", tensor.shape, shape)
     return tensor

@@ -13,7 +13,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
 
 from engine.errors import NO_HEAD, EngineError
-from engine.models.spec import Raw
+from engine.models.model_config import dtype_of, ropes_of, yarn_context
+from engine.models.spec import Raw, architecture_of
 
 # For each model_type, the names of its classes that predict tokens. The first is preferred.
 GENERATORS = (
@@ -21,6 +22,7 @@ GENERATORS = (
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+OWN_CODE = "It has code of its own. If you trust that code, set trust_remote_code=true."
 
 
 class Architecture:
@@ -38,7 +40,7 @@ class Architecture:
             self.model_class = self._load_class(name)
             config_class = self._config_class(raw)
             config = config_class.from_dict(config_class._decode_special_floats(raw))
-        self.stored_dtype = str(config.dtype or "float32").removeprefix("torch.")
+        self.stored_dtype = dtype_of(config)
         # Of a multimodal checkpoint, some classes are the language model alone.
         text_class = config.sub_configs.get("text_config")
         is_text_only = text_class and self.model_class.config_class is text_class
@@ -55,14 +57,14 @@ class Architecture:
     def longest_context(self) -> int | None:
         limits = [getattr(self._text_config, key, None) for key in CONTEXT_KEYS]
         longest = next((limit for limit in limits if limit and limit > 0), None)
-        parameters = getattr(self._text_config, "rope_parameters", None) or {}
-        for rope in [parameters] if "rope_type" in parameters else parameters.values():
-            kind = rope.get("rope_type") if isinstance(rope, dict) else None
-            if kind == "longrope":  # beyond this, the longest row would rescale all of its batch
+        for rope in ropes_of(self._text_config).values():
+            if not isinstance(rope, dict):
+                continue
+            # Beyond its original context, the longest row would rescale all of its batch.
+            if rope.get("rope_type") == "longrope":
                 return rope["original_max_position_embeddings"]
-            if kind == "yarn" and rope.get("factor"):  # configs often state the unscaled
-                scaled = rope["original_max_position_embeddings"] * rope["factor"]
-                longest = max(longest or 0, int(scaled))
+            if scaled := yarn_context(rope):
+                longest = max(longest or 0, scaled)
         return longest
 
     def new_config(self) -> Any:
@@ -92,9 +94,7 @@ class Architecture:
         kind = raw.get("model_type")
         names = [table[kind] for table in GENERATORS if kind in table]
         names = names or _classes_of_text_type(raw)
-        trust = ""
-        if self.auto_class in self._own_classes:
-            trust = "It has code of its own. If you trust that code, set trust_remote_code=true."
+        trust = OWN_CODE if self.auto_class in self._own_classes else ""
         if not names and kind in transformers.CONFIG_MAPPING:
             raise EngineError(trust or f"model_type={kind} is no causal language model. {NO_HEAD}")
         if not names:
@@ -105,8 +105,7 @@ class Architecture:
             )
         # Some types borrow another's class, and their configs still name the class they once had.
         borrows = getattr(transformers, names[0]).config_class.model_type != kind
-        named = raw.get("architectures") or [""]
-        if not (borrows and named[0].endswith("ForCausalLM")):
+        if not (borrows and architecture_of(raw).endswith("ForCausalLM")):
             _require_among(raw, names, trust)
         return names[0]
 

@@ -12,6 +12,7 @@ from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.loading.base_checkpoint import QUANTISED, BaseCheckpoint
 from engine.loading.light_transformers import import_transformers
+from engine.loading.quantised.configs import MODELOPT_FILE
 from engine.models.sharding import ParallelConfig
 from engine.pooling import PoolerSpec
 
@@ -145,7 +146,7 @@ class FallbackCheckpoint(BaseCheckpoint):
     def _refuse_quantisation(self, config: EngineConfig) -> None:
         settings = (self.raw, self.raw.get("text_config") or {})
         is_quantised = any(part.get(key) for part in settings for key in QUANTISED)
-        if is_quantised or (self.folder / "hf_quant_config.json").exists():
+        if is_quantised or (self.folder / MODELOPT_FILE).exists():
             raise EngineError(
                 "Its weights are quantised (quantization_config), which only "
                 "engine.model_impl=native reads. Use a 16-bit checkpoint of it."

@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 
 from engine.caches import CacheSpec
 from engine.errors import EngineError
-from engine.fallback.architecture import Architecture
+from engine.fallback.architecture import OWN_CODE, Architecture
 from engine.kernels.interface import Batch, Kernels
 from engine.models.encoder import EncoderBatch
 from engine.models.spec import Raw
@@ -30,9 +30,7 @@ class EmbedderArchitecture(Architecture):
     def _builtin_name(self, raw: Raw) -> str:
         kind = raw.get("model_type", "")
         if self.auto_class in self._own_classes:
-            raise EngineError(
-                "It has code of its own. If you trust that code, set trust_remote_code=true."
-            )
+            raise EngineError(OWN_CODE)
         if not isinstance(self.builtin_names.get(kind), str):
             raise EngineError(f"Transformers has no {self.auto_class} for model_type={kind}.")
         return self.builtin_names[kind]

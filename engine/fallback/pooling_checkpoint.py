@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from engine.config import EngineConfig
 from engine.errors import Unsupported
 from engine.fallback.checkpoint import FallbackCheckpoint, FallbackConfig
-from engine.loading.pooling_checkpoint import architecture_of, labels_of
+from engine.loading.pooling_checkpoint import labels_of
 from engine.loading.sentence_transformers import SentenceFiles
+from engine.models.spec import architecture_of
 from engine.pooling import PoolerSpec
 
 if TYPE_CHECKING:

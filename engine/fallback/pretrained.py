@@ -16,7 +16,7 @@ from engine.fallback.architecture import blamed_on_model
 from engine.fallback.checkpoint import FallbackCheckpoint
 from engine.loading.adapter import Adapter
 from engine.loading.lora import Lora
-from engine.loading.tensors import Tensors
+from engine.loading.tensors import Tensors, wrong_shape
 from engine.models.families import llama
 from engine.models.sharding import ShardSlice
 
@@ -64,10 +64,7 @@ def load_model(
         )
     if mismatched := sorted(report["mismatched_keys"]):
         name, stored, implied = mismatched[0]
-        raise EngineError(
-            f"{name} of {checkpoint.name} has shape {tuple(stored)}; config.json implies "
-            f"{tuple(implied)}."
-        )
+        raise wrong_shape(f"{name} of {checkpoint.name}", stored, implied)
     unused = sorted(report["unexpected_keys"])
     needed = (name for name in report["missing_keys"] if not name.startswith(architecture.unused))
     if missing := sorted(needed):

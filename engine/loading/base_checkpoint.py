@@ -27,7 +27,9 @@ WEIGHTS = (  # in the order in which Transformers looks for them
     "pytorch_model.bin.index.json",
 )
 OTHER_WEIGHTS = (".safetensors", ".pt", ".pth", ".ckpt", ".distcp")
-CONFIGS = ["config.json", "generation_config.json", "*processor_config.json", MODELOPT_FILE]
+MAIN_CONFIGS = ["config.json", "generation_config.json"]
+OPTIONAL_CONFIGS = ["*processor_config.json", MODELOPT_FILE]
+CONFIGS = MAIN_CONFIGS + OPTIONAL_CONFIGS
 QUANTISED = (*CONFIG_KEYS, "quantization")  # the last is MLX's
 
 
@@ -46,7 +48,7 @@ class BaseCheckpoint(ABC):
         """`hf_overrides` replaces keys of its config.json."""
         self.name = model
         self.hf_overrides = hf_overrides
-        self.folder, self.commit = files.fetch(model, revision, CONFIGS[:2], optional=CONFIGS[2:])
+        self.folder, self.commit = files.fetch(model, revision, MAIN_CONFIGS, OPTIONAL_CONFIGS)
         raw = files.read_json(self.folder / "config.json")
         if not raw:
             self._refuse_gguf()
@@ -160,7 +162,7 @@ class BaseCheckpoint(ABC):
     @property
     def eos_token_ids(self) -> set[int]:
         """From every config: chat models often name their end of turn in only one."""
-        model, generation = (files.read_json(self.folder / name) for name in CONFIGS[:2])
+        model, generation = (files.read_json(self.folder / name) for name in MAIN_CONFIGS)
         found: set[Any] = set()
         for config in (model, model.get("text_config") or {}, generation):
             ids = config.get("eos_token_id")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from engine.loading.adapter import Adapter
 from engine.loading.modules import EXPERT, FUSED_EXPERTS
-from engine.loading.names import bare, unwrapped
+from engine.loading.names import bare, peft_path
 from engine.loading.part import Factors
 from engine.loading.tensors import Tensors
 from engine.models.spec import Spec
@@ -41,8 +41,8 @@ class ExpertLora:
             fused = shapes.get((len(b), a.shape[-1])) if a.ndim == b.ndim == 2 else None
             if not fused or len(a) != b.shape[1] or len(a) % self._count:
                 raise adapter.refusal(f"the tensor {key}, whose shape fits no matrix of experts")
-            path = EXPERT_FACTOR.sub(f".experts.{fused}", unwrapped(key))
-            scale = adapter.scale(path.removeprefix("base_model.model."), len(a) // self._count)
+            path = EXPERT_FACTOR.sub(f".experts.{fused}", peft_path(key))
+            scale = adapter.scale(path, len(a) // self._count)
             self.pairs[bare(path)] = StoredPair(a_key, b_key, scale)
 
     def find(self, module: str) -> tuple[Factors, float] | None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.errors import EngineError
 from engine.loading.adapter import Adapter
 from engine.loading.expert_lora import EXPERT_FACTOR, ExpertLora
-from engine.loading.names import bare, unwrapped
+from engine.loading.names import bare, has_part, layer_of, peft_path
 from engine.loading.part import Factors
 from engine.loading.tensors import MATRIX_KINDS, Tensors, has_matrix
 from engine.models.sharding import ShardSlice
@@ -79,7 +79,7 @@ class Lora:
     def refuse_homeless(self, unneeded: tuple[str, ...]) -> None:
         """`unneeded` has parts of the names of the modules that this rank does not run."""
         for name in self._homeless:
-            if not any(part in f".{name}" for part in unneeded):
+            if not has_part(name, unneeded):
                 raise self._adapter.refusal(f"the tensor {self._tensors.stored_name(name)}")
 
     def _sliced(
@@ -96,17 +96,16 @@ class Lora:
             return None
         if (len(b), a.shape[1]) != tuple(part.size for part in slices):
             raise EngineError(f"{self._adapter.name} is for another model: {name} does not fit.")
-        rows, columns = (slice(part.start, part.stop) for part in slices)
-        scaled = scale * b[rows].to(device, torch.float64)
-        return Factors(a[:, columns].to(device, torch.float64), scaled)
+        rows, columns = slices
+        scaled = scale * b[rows.as_slice].to(device, torch.float64)
+        return Factors(a[:, columns.as_slice].to(device, torch.float64), scaled)
 
     def _factors(self, module: str) -> tuple[Tensor, Tensor]:
         return self._tensors[f"{module}.lora_A.weight"], self._tensors[f"{module}.lora_B.weight"]
 
     def _path(self, module: str) -> str:
-        """The module's name as the patterns in the adapter's config know it."""
-        stored = unwrapped(self._tensors.stored_name(f"{module}.lora_A.weight"))
-        return FACTOR.sub("", stored).removeprefix("base_model.model.")
+        stored = self._tensors.stored_name(f"{module}.lora_A.weight")
+        return FACTOR.sub("", peft_path(stored))
 
     def _rank(self, module: str) -> int:
         return len(self._tensors[f"{module}.lora_A.weight"])
@@ -138,7 +137,7 @@ class Lora:
 
     def _warn_of_no_effect(self, unused_parts: list[str]) -> None:
         name = self._adapter.name
-        unused = {m for m in self._modules if any(part in f".{m}." for part in unused_parts)}
+        unused = {m for m in self._modules if has_part(f"{m}.", unused_parts)}
         if unused:
             message = "%d modules of the adapter %s are not used, such as %s."
             log.warning(message, len(unused), name, min(unused))
@@ -152,15 +151,14 @@ class Lora:
         log.warning("The adapter %s changes no weight, so the results are the base model's.", name)
 
     def _warn_of_missing_targets(self, base: Tensors, family: Family) -> None:
-        layers = bare(family.layer_prefix)
         missing = []
         for name in base.names:
             module, _, kind = name.rpartition(".")
-            if kind not in MATRIX_KINDS or not module.startswith(layers):
+            if kind not in MATRIX_KINDS or module in self._modules or ".experts." in module:
                 continue
-            if module in self._modules or ".experts." in module:
+            layer = layer_of(module, family.layer_prefix)
+            if layer is None:
                 continue
-            layer = int(module.removeprefix(layers).partition(".")[0])
             targets = map(bare, self._adapter.targets(layer))
             if any(f".{module}".endswith(f".{target}") for target in targets):
                 missing.append(module)

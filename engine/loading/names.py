@@ -1,6 +1,7 @@
 """The names of tensors, apart from how a model was saved."""
 
 import re
+from collections.abc import Iterable
 
 # A trainer that saves a wrapped model leaves these in the names, at any depth.
 TRAINING_WRAPPERS = {
@@ -33,6 +34,22 @@ RENAMED = {  # modules that Transformers 5 and the Hub name differently
 def unwrapped(name: str) -> str:
     """A tensor's name as it was before a trainer wrapped the model."""
     return ".".join(part for part in name.split(".") if part not in TRAINING_WRAPPERS)
+
+
+def peft_path(name: str) -> str:
+    """As the patterns in an adapter's config know it."""
+    return unwrapped(name).removeprefix("base_model.model.")
+
+
+def layer_of(name: str, layer_prefix: str) -> int | None:
+    """The number of the layer that a bare name lies in."""
+    prefix = bare(layer_prefix)
+    return int(name.removeprefix(prefix).partition(".")[0]) if name.startswith(prefix) else None
+
+
+def has_part(name: str, parts: Iterable[str]) -> bool:
+    """A part that starts with a dot can also be the start of the name."""
+    return any(part in f".{name}" for part in parts)
 
 
 def bare(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,8 +15,7 @@ from engine.kernels.quantised import join
 from engine.kernels.shapes import LinearShape, Shapes
 from engine.loading.experts import stack_packed
 from engine.loading.part import Factors, Part
-
-Order = Sequence[int] | None  # selects among the joined rows
+from engine.models.layers.source import Order
 
 
 class Joined(NamedTuple):

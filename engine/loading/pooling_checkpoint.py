@@ -9,7 +9,7 @@ from engine.errors import EngineError, Unsupported
 from engine.loading.checkpoint import Checkpoint
 from engine.loading.sentence_transformers import SentenceFiles
 from engine.models.families import FAMILIES, bert
-from engine.models.spec import Family, Raw, require
+from engine.models.spec import Family, Raw, architecture_of, require
 from engine.pooling import Dense, PoolerSpec
 
 CLASSIFIER = "ForSequenceClassification"
@@ -81,10 +81,6 @@ class PoolingCheckpoint(Checkpoint):
         if architecture_of(self.raw) == REWARD_MODEL:
             return Dense("score.0", width, width, activation="relu"), Dense("score.2", 1, width)
         return (Dense("score", labels, width, bias=False),)
-
-
-def architecture_of(raw: Raw) -> str:
-    return (raw.get("architectures") or [""])[0]
 
 
 def labels_of(raw: Raw) -> tuple[str, ...]:

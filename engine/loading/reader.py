@@ -1,7 +1,6 @@
 """Turns stored tensors into what the kernels take. Every layer loads through it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,11 +9,9 @@ from engine.kernels.interface import Kernels, Matrix
 from engine.loading.packing import Fused, Packer
 from engine.loading.part import Part
 from engine.loading.weights import Weights
+from engine.models.layers.source import Order, Place, Rows
 from engine.models.sharding import ShardSlice
 from engine.models.spec import Family
-
-Place = tuple[int, ...]  # a module's layer and expert, as far as it has them
-Rows = Mapping[str, ShardSlice]  # of each module, in the order in which they are joined
 
 
 class Reader:
@@ -43,7 +40,7 @@ class Reader:
         rows: Rows,
         inputs: ShardSlice,
         bias: bool = False,
-        order: Sequence[int] | None = None,
+        order: Order = None,
     ) -> Matrix:
         """The modules' weights, one above the other. `order` selects among the joined rows."""
         if place or "head" in rows:
@@ -59,7 +56,7 @@ class Reader:
         rows: Rows,
         inputs: ShardSlice,
         bias: bool = False,
-        order: Sequence[int] | None = None,
+        order: Order = None,
     ) -> Matrix:
         """A stack of what `matrix` gives for each expert."""
         each = (self._fused((layer, expert), rows, inputs, bias) for expert in range(count))
@@ -106,10 +103,8 @@ class Reader:
             stored_rows[name] += rows[module].size
         cuts = []
         for module, name in names.items():
-            own, offset = rows[module], offsets[module]
-            cuts.append(
-                (name, ShardSlice(stored_rows[name], offset + own.start, offset + own.stop))
-            )
+            start = offsets[module] + rows[module].start
+            cuts.append((name, ShardSlice(stored_rows[name], start, start + rows[module].length)))
         return cuts
 
     def _is_transposed(self, place: Place) -> bool:

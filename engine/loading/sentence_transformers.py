@@ -45,7 +45,9 @@ class SentenceFiles:
         kinds = [kind for kind, _ in self._modules]
         paths = [path for kind, path in self._modules if kind == "Dense"]
         normalizes = "Normalize" in kinds
-        known = ["Transformer", "Pooling", *["Dense"] * len(paths), *["Normalize"] * normalizes]
+        known = ["Transformer", "Pooling"] + ["Dense"] * len(paths)
+        if normalizes:
+            known.append("Normalize")
         if kinds and (kinds != known or self._modules[0][1]):
             raise EngineError(
                 f"Its modules.json has {', '.join(kinds)}. Only a Transformer in the model's own "

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -67,6 +67,10 @@ class Tensors:
 
 def has_matrix(tensors: Tensors, module: str) -> bool:
     return any(f"{module}.{kind}" in tensors for kind in MATRIX_KINDS)
+
+
+def wrong_shape(name: str, found: Sequence[int], implied: Sequence[int]) -> EngineError:
+    return EngineError(f"{name} has shape {tuple(found)}; config.json implies {tuple(implied)}.")
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:

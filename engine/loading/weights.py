@@ -13,12 +13,12 @@ from engine.loading.adapter import Adapter
 from engine.loading.checkpoint import Checkpoint
 from engine.loading.lora import Lora
 from engine.loading.modules import ExpertLayout, Module, TrackedTensors, fused_expert
-from engine.loading.names import bare
+from engine.loading.names import bare, has_part, layer_of
 from engine.loading.part import Part
 from engine.loading.quantised import formats
 from engine.loading.quantised.scheme import Scheme
 from engine.loading.quantised.stored import quantise_by_row, random_part
-from engine.loading.tensors import Tensors, has_matrix
+from engine.loading.tensors import Tensors, has_matrix, wrong_shape
 from engine.models.sharding import ShardSlice
 
 log = logging.getLogger(__name__)
@@ -154,7 +154,7 @@ class StoredWeights:
         if self._lora:
             self._lora.refuse_homeless(unused)
         unread = self._tracked.unread
-        names = [name for name in unread if not any(part in f".{name}" for part in unused)]
+        names = [name for name in unread if not has_part(name, unused)]
         if kv_scales := {name for name in names if name.endswith(KV_SCALES)}:
             message = "The checkpoint's scales for an FP8 KV cache are not used, such as %s."
             log.warning(message, self._tensors.stored_name(min(kv_scales)))
@@ -201,9 +201,7 @@ class StoredWeights:
         shape = tuple(part.size for part in slices)
         tensor = module[kind].t() if transposed else module[kind]
         if tensor.shape != shape:
-            raise EngineError(
-                f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}."
-            )
+            raise wrong_shape(name, tensor.shape, shape)
         if not tensor.is_floating_point() or tensor.itemsize == 1:
             raise EngineError(
                 f"{name} is quantised, as {tensor.dtype}, but it lacks its scales, or config.json "
@@ -216,10 +214,9 @@ class StoredWeights:
         family = self._checkpoint.family
         if not family.draft_layers:
             return ()
-        prefix = bare(family.layer_prefix)
-        inside = (name for name in self._tensors.names if name.startswith(prefix))
-        layers = {int(name.removeprefix(prefix).partition(".")[0]) for name in inside}
-        return tuple(f".{prefix}{n}." for n in layers if n >= self._checkpoint.spec.layers)
+        layers = {layer_of(name, family.layer_prefix) for name in self._tensors.names}
+        beyond = [n for n in layers if n is not None and n >= self._checkpoint.spec.layers]
+        return tuple(f".{bare(family.layer_prefix)}{layer}." for layer in beyond)
 
     def _left_to_other_stages(self) -> tuple[str, ...]:
         """Parts of the names of the tensors that another pipeline stage may read."""
@@ -253,4 +250,4 @@ class StoredWeights:
 
 
 def _index(slices: tuple[ShardSlice, ...]) -> tuple[slice, ...]:
-    return tuple(slice(part.start, part.stop) for part in slices)
+    return tuple(part.as_slice for part in slices)

@@ -28,8 +28,7 @@ class ModelConfig:
     @classmethod
     def from_transformers(cls, config: Any, family: Family) -> "ModelConfig":
         spec = family.spec(config)
-        parameters = getattr(config, "rope_parameters", None) or {}
-        ropes = {None: parameters} if "rope_type" in parameters else parameters
+        ropes = ropes_of(config)
         for rope in ropes.values():
             if rope["rope_type"] not in ROPE_TYPES:
                 raise Unsupported(
@@ -38,8 +37,7 @@ class ModelConfig:
             if rope["rope_type"] != "proportional":  # which turns a whole head, most of it by 0
                 for share in {mixer.rotary.share for mixer in spec.mixers if mixer.rotary}:
                     require(rope, partial_rotary_factor=share)
-        # Transformers leaves it as text when it has no torch.
-        dtype = str(config.dtype or "float32").removeprefix("torch.")
+        dtype = dtype_of(config)
         return cls(
             spec=spec,
             max_position_embeddings=config.max_position_embeddings,
@@ -57,11 +55,7 @@ class ModelConfig:
         longest = self.max_position_embeddings
         if self.spec.encoder:
             return longest - self.spec.encoder.first_position
-        for rope in self.ropes.values():
-            if rope["rope_type"] == "yarn" and rope["factor"]:  # configs often state the unscaled
-                scaled = rope["original_max_position_embeddings"] * rope["factor"]
-                longest = max(longest, int(scaled))
-        return longest
+        return max([longest, *map(yarn_context, self.ropes.values())])
 
     @property
     def short_context(self) -> int | None:
@@ -76,3 +70,21 @@ class ModelConfig:
         if not self.ropes or None in self.ropes:
             return None
         return self.layer_types[layer]
+
+
+def ropes_of(config: Any) -> dict[str | None, dict[str, Any]]:
+    """As `ModelConfig.ropes`."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return {None: parameters} if "rope_type" in parameters else parameters
+
+
+def yarn_context(rope: dict[str, Any]) -> int:
+    """Configs often state only the unscaled context. It is 0 for any other kind of RoPE."""
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return 0
+    return int(rope["original_max_position_embeddings"] * rope["factor"])
+
+
+def dtype_of(config: Any) -> str:
+    """Transformers leaves it as text when it has no torch."""
+    return str(config.dtype or "float32").removeprefix("torch.")

@@ -31,6 +31,10 @@ class ShardSlice(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
+    @property
+    def as_slice(self) -> slice:
+        return slice(self.start, self.stop)
+
     def times(self, factor: int) -> ShardSlice:
         return ShardSlice(self.size * factor, self.start * factor, self.stop * factor)
 

@@ -174,6 +174,10 @@ def require(settings: Mapping[str, Any], **needed: Any) -> None:
             raise Unsupported(f"{key}={settings[key]} is not supported, only {key}={value}.")
 
 
+def architecture_of(raw: Raw) -> str:
+    return (raw.get("architectures") or [""])[0]
+
+
 def nested_text_config(raw: Raw, model_type: str) -> Raw:
     """Of a multimodal checkpoint."""
     text = raw.get("text_config") or {}

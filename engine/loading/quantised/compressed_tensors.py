@@ -40,7 +40,8 @@ def parse(config: Raw) -> Scheme:
         activations, note = _activations(group.get("input_activations"), rule)
         rule = rule._replace(activations=activations)
         rules |= dict.fromkeys(group["targets"], rule)
-        notes += [note] if note else []
+        if note:
+            notes.append(note)
         if group.get("output_activations"):
             notes.append(UNROUNDED.format("output"))
     return Scheme(
@@ -56,7 +57,8 @@ def _weights(weights: Raw, layout: str) -> Rule:
     require(f"{layout}'s (type, num_bits)", kind, *FORMATS[layout])
     strategy = weights.get("strategy") or "tensor"
     require("strategy", strategy, "tensor", "channel", "group", "tensor_group", "block")
-    rows, inputs = (1, weights.get("group_size"))
+    rows = 1
+    inputs = weights.get("group_size")
     if strategy == "block":
         rows, inputs = weights["block_structure"]
     zeros = not weights.get("symmetric", True)
@@ -75,7 +77,8 @@ def _activations(inputs: Raw | None, rule: Rule) -> tuple[str | None, str | None
     """How we round them, and what the user should know of that."""
     if not inputs:
         return None, None
-    kind, bits = inputs.get("type", "int"), inputs.get("num_bits", 8)
+    kind = inputs.get("type", "int")
+    bits = inputs.get("num_bits", 8)
     element = _BYTES.get((kind, bits), (None, None))[1]
     by_groups = element == "int8" and (rule.group_size or rule.zeros)
     if element != rule.element or by_groups:

@@ -13,6 +13,7 @@ from engine.kernels.quantised import CODE_DTYPES, TABLES, unpack_nibbles
 from engine.loading.modules import Module
 from engine.loading.quantised.scheme import Rule
 from engine.loading.quantised.stored import StoredMatrix
+from engine.loading.tensors import wrong_shape
 from engine.sizes import cdiv
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -46,8 +47,7 @@ class Source:
         if tensor.dtype not in dtypes:
             raise self.refusal(kind, f"is {tensor.dtype}; config.json implies {dtypes[0]}")
         if tensor.shape != shape:
-            found = tuple(tensor.shape)
-            raise self.refusal(kind, f"has shape {found}; config.json implies {shape}")
+            raise wrong_shape(self.module.describe(kind), tensor.shape, shape)
         return tensor
 
     def number(self, kind: str) -> float:
@@ -183,7 +183,7 @@ def _nf4(source: Source) -> StoredMatrix:
     state_kind = "weight.quant_state.bitsandbytes__nf4"
     state = json.loads(source.module[state_kind].numpy().tobytes())
     if tuple(state["shape"]) != shape:
-        raise source.refusal(state_kind, f"has shape {state['shape']}; config.json implies {shape}")
+        raise wrong_shape(source.module.describe(state_kind), state["shape"], shape)
     if tuple(source.take("weight.quant_map", (16,), torch.float32).tolist()) != TABLES["nf4"]:
         raise source.refusal("weight.quant_map", "is not the table of NF4")
     pairs = source.module["weight"].flatten().view(torch.uint8)  # FSDP stores them as floats

@@ -35,16 +35,15 @@ class StoredMatrix:
 
     def cut(self, rule: Rule, rows: ShardSlice, inputs: ShardSlice, device: torch.device) -> Part:
         """A cut within a group repeats its scale."""
-        own_rows, own_inputs = slice(rows.start, rows.stop), slice(inputs.start, inputs.stop)
-        codes = self.codes[own_rows, own_inputs].to(device)
-        scales = self.scales[own_rows].to(device)
+        codes = self.codes[rows.as_slice, inputs.as_slice].to(device)
+        scales = self.scales[rows.as_slice].to(device)
         row_scales = torch.full((len(codes),), self.gain, dtype=torch.float64, device=device)
         if rule.bits == 8 and scales.shape[1] == 1 and self.zeros is None:
             form = Form(rule.element, activations=rule.activations)
             row_scales *= scales[:, 0]
             return Part(QuantisedWeight(form, codes, row_scales, input_scale=self.input_scale))
 
-        groups = self._groups()[own_inputs]
+        groups = self._groups()[inputs.as_slice]
         size = None if rule.act_order else _fitting_size(groups)
         columns = None
         if not size:
@@ -54,7 +53,7 @@ class StoredMatrix:
             groups = groups[real]
             columns = columns.to(device)
         kept = groups[::size]
-        zeros = None if self.zeros is None else self.zeros[own_rows, kept].to(device)
+        zeros = None if self.zeros is None else self.zeros[rows.as_slice, kept].to(device)
         form = Form(rule.element, size, zeros is not None, rule.activations)
         weight = QuantisedWeight(form, codes, row_scales, scales[:, kept], zeros, self.input_scale)
         return Part(weight, columns)
