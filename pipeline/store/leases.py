@@ -4,6 +4,7 @@ Leases only save compute: if two launches do compute a shard, the first part to 
 """
 
 import functools
+import itertools
 import random
 import re
 from collections.abc import Container, Iterable
@@ -88,7 +89,8 @@ class Leases:
             if data is not None:
                 owners[shard] = (listing[name], data.decode(errors="replace"))
         self._owners = owners
-        gone = set(filter(self._is_gone, sorted({owner for _, owner in owners.values()})))
+        distinct = sorted({owner for _, owner in owners.values()})
+        gone = set(itertools.compress(distinct, self._storage.map(self._is_gone, distinct)))
         return {shard for shard, (_, owner) in owners.items() if owner in gone}
 
     def _is_gone(self, owner: str) -> bool:

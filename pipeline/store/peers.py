@@ -24,6 +24,7 @@ class Peers:
         self._cards: dict[str, Card] = {}
         self._looked_at = 0.0
         self._live: set[str] = set()
+        self._left: set[str] = set()  # owners that were found to have no card
         self._their_workers = 0
 
     @property
@@ -59,7 +60,10 @@ class Peers:
         """Whether it has left, died or stalled."""
         if owner in self._versions:
             return owner not in self._live
-        return not self._storage.exists(f"{self._own.folder}/{owner}")  # it may just have joined
+        # It may have joined since the listing.
+        if owner not in self._left and not self._storage.exists(f"{self._own.folder}/{owner}"):
+            self._left.add(owner)
+        return owner in self._left
 
     def _read_some_cards(self) -> None:
         cards = {name: card for name, card in self._cards.items() if name in self._versions}
@@ -73,6 +77,7 @@ class Peers:
 
     def _count(self, live: set[str]) -> None:
         self._live = live
+        self._left -= live
         self.launches = len(live) + 1
         self.rank = len([name for name in live if name < self._own.owner])
         sizes = [len(card["workers"]) for name, card in self._cards.items() if name in live]

@@ -110,6 +110,15 @@ def test_begun_shards_come_first_with_their_checkpoints_and_within_a_share(join)
     assert second.picker.lease(second.demand(100)) == {2: [], 3: [b"saved"], 5: [], 6: [], 7: []}
 
 
+def test_a_launch_that_has_left_is_looked_for_only_once(join, monkeypatch):
+    first, second = join(), join()
+    assert first.takes(0)
+    first.card.leave()
+    second.picker.survey()
+    monkeypatch.setattr(second.store.storage, "exists", None)
+    assert second.takes(0)
+
+
 def test_launches_in_an_outage_go_on_with_different_shards(join):
     launches = [join() for _ in range(3)]
     assert launches[0].picker.guess(launches[0].demand(5)) == []  # it has yet to see the leases
