@@ -46,7 +46,10 @@ class Engine:
         if config.tuning.draft_model:
             draft_model, config = load_draft_model(config, on_phase)
         runner = Runner(config, on_phase=on_phase)
-        return cls(runner, choose_speculation(config.speculation, runner, draft_model))
+        setting = config.speculation
+        if setting == "auto" and not config.tuning.reproducible:  # a CPU's numerics do not say so
+            setting = "off"
+        return cls(runner, choose_speculation(setting, runner, draft_model))
 
     @staticmethod
     def follow(config: EngineConfig, loaded: Callable[[Executor], object] = id) -> None:
@@ -131,7 +134,11 @@ class Engine:
         """Whether another step may join those in flight."""
         # A sequence with a draft cannot go on until it is verified, and a step without it would
         # read the weights for too few. With stages, a sequence always sits out like that.
-        if self._in_flight and self._in_flight[-1].has_drafts and self.limits.stages == 1:
+        speculator = self._speculator
+        overlaps = self._in_flight and self.limits.stages == 1
+        if speculator and overlaps and self._in_flight[-1].has_drafts:
+            return False
+        if speculator and overlaps and speculator.needs_idle_device:
             return False
         return len(self._in_flight) < self.limits.steps_in_flight
 

@@ -25,6 +25,10 @@ class Costs:
         """How many tokens to draft for each of a step's decodes. Unless 0, `drafted` follows."""
         return DEEPEST
 
+    def needs_idle_device(self, decodes: int) -> bool:
+        """Whether the steps in flight should end before it drafts for so many decodes."""
+        return False
+
     def slowdowns(self, decodes: int, drafts: np.ndarray) -> np.ndarray:
         """How many times as long a step takes with each of these numbers of draft tokens."""
         return 1 + drafts / (4 * decodes)

@@ -37,6 +37,10 @@ class ModelCosts(MeasuredCosts):
         """A trial in a full step would use up the credit that the job's last rows need."""
         return super().depth(decodes) if decodes <= self._most_decodes else 0
 
+    def needs_idle_device(self, decodes: int) -> bool:
+        """Its steps would queue behind the target's, and their time would be taken for its own."""
+        return self._credit > 0 and decodes <= self._most_decodes
+
     def drafted(self, saved_steps: float, acceptance: float | None) -> None:
         credit = self._credit
         super().drafted(saved_steps, acceptance)

@@ -48,6 +48,10 @@ class Speculator:
         self._acceptance = Acceptance()
         scheduler.on_free = self._forget
 
+    @property
+    def needs_idle_device(self) -> bool:
+        return self._costs.needs_idle_device(len(self._scheduler.running))
+
     def add_drafts(self, builder: StepBuilder) -> Accept:
         """For a step that has its running sequences, and has yet to admit any."""
         step = builder.step

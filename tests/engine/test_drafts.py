@@ -23,6 +23,7 @@ from engine.speculation.choice import choose_speculation
 from engine.speculation.costs import MeasuredCosts
 from engine.speculation.drafter import Draft
 from engine.speculation.forced import ForcedDrafter
+from engine.speculation.model_costs import ModelCosts
 from engine.speculation.ngrams import NgramDrafter
 from engine.speculation.speculator import Speculation
 from tests.support.doubles import FULL, NUMERICS, STATE, PagedExecutor, Script, limits
@@ -192,6 +193,24 @@ def test_auto_drafts_only_where_no_bit_can_change(changes, reproducible, auto, n
     else:
         with pytest.raises(EngineError, match="speculation=ngram needs"):
             choose_speculation("ngram", executor)
+
+
+def test_auto_is_off_if_the_job_gives_up_equal_bits(tiny):
+    assert load(tiny, speculation="auto")._speculator
+    assert not load(tiny, speculation="auto", reproducible=False)._speculator
+
+
+@pytest.mark.parametrize(("rows", "most_in_flight"), [(2, 0), (3, 1)])
+def test_a_draft_model_has_the_device_to_itself_unless_there_are_too_many_rows(
+    rows, most_in_flight
+):
+    speculation = Speculation(NgramDrafter(), ModelCosts(most_decodes=2, clock=lambda: 0.0))
+    engine = Engine(PagedExecutor(limits(steps_in_flight=2)), speculation)
+    for row in range(rows):
+        engine.add(Request(row, [row]))
+    for _ in range(5):
+        engine.step()
+        assert len(engine._in_flight) == most_in_flight
 
 
 class Machine(Script):
