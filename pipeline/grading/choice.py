@@ -11,22 +11,17 @@ from pipeline.base.errors import JobError, RowError
 from pipeline.config.schema import Eval
 from pipeline.grading import answers
 from pipeline.grading.fields import Fields, Record
-from pipeline.grading.grader import Grade, Grader, NoGold
+from pipeline.grading.grader import GoldGrader, Grade, NoGold
 
 LETTERS = string.ascii_uppercase
 NUMBER = re.compile(r"-?[0-9]{1,100}(\.[0-9]{1,100})?")
 
 
-class Choice(Grader):
+class Choice(GoldGrader):
     """Under `task=choose` the answer is the best choice. Otherwise the text names a letter."""
-
-    votes = True
 
     def __init__(self, settings: Eval, fields: Fields) -> None:
         super().__init__(settings, fields)
-        self._text = fields.graded(settings.column)
-        self._gold_name = settings.answer_column or "answer"
-        self._gold = fields.input(self._gold_name, "eval.answer_column")
         self._choices = fields.choices()
         self._scored = fields.task == "choose"
         if self._scored:
@@ -66,9 +61,6 @@ class Choice(Grader):
                 f"index, give 'eval.answer_column=\"{LETTERS}\"[{name}|int]'."
             )
         self._numbers_are_choices = fit_as_choice >= fit_as_index
-
-    def gold(self, record: Record) -> Any:
-        return self._gold(record)
 
     def grade(self, record: Record) -> Grade | None:
         choices = self._texts(record)

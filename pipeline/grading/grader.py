@@ -54,3 +54,18 @@ class Grader(ABC):
         if not matches:
             return ""
         return next((group for group in matches[-1].groups() if group is not None), matches[-1][0])
+
+
+class GoldGrader(Grader):
+    """It compares a sample's answer with the gold one in its row."""
+
+    votes = True
+
+    def __init__(self, settings: Eval, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        self._text = fields.graded(settings.column)
+        self._gold_name = settings.answer_column or "answer"
+        self._gold = fields.input(self._gold_name, "eval.answer_column")
+
+    def gold(self, record: Record) -> Any:
+        return self._gold(record)

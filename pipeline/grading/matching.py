@@ -11,20 +11,13 @@ from pipeline.base.errors import JobError
 from pipeline.config.schema import Eval
 from pipeline.grading import answers
 from pipeline.grading.fields import Fields, Record
-from pipeline.grading.grader import Grade, Grader, NoGold
+from pipeline.grading.grader import GoldGrader, Grade, NoGold
 
 MATH_SECONDS = 5  # for one parse or comparison, since an answer can be 9^{9^{9^9}}
 
 
-class Matching(Grader):
+class Matching(GoldGrader):
     """A gold answer may be a list of several that are right."""
-
-    votes = True
-
-    def __init__(self, settings: Eval, fields: Fields) -> None:
-        super().__init__(settings, fields)
-        self._text = fields.graded(settings.column)
-        self._gold = fields.input(settings.answer_column or "answer", "eval.answer_column")
 
     @abstractmethod
     def read(self, text: str) -> Any:
@@ -32,9 +25,6 @@ class Matching(Grader):
 
     def read_gold(self, text: str) -> Any:
         return self.read(text)
-
-    def gold(self, record: Record) -> Any:
-        return self._gold(record)
 
     def grade(self, record: Record) -> Grade | None:
         cell = self.gold(record)

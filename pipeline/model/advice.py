@@ -1,9 +1,11 @@
-"""What a launch says of settings that are slower than they need be, or that do nothing."""
+"""What a launch says of settings that are slower than they need be, and of what goes unused."""
 
 import logging
+from pathlib import Path
 
-from engine import BaseCheckpoint, bfloat16_is_much_faster
+from engine import Adapter, BaseCheckpoint, bfloat16_is_much_faster
 from pipeline.config.schema import Config
+from pipeline.model.tokenizer import saved_chat_template
 
 log = logging.getLogger(__name__)
 
@@ -27,3 +29,44 @@ def _would_gain_from_bfloat16(config: Config, checkpoint: BaseCheckpoint) -> boo
     if checkpoint.model_impl == "eager" or config.engine.kernels not in ("auto", "cpu"):
         return False
     return not checkpoint.scheme(config.quantization) and bfloat16_is_much_faster()
+
+
+def warn_of_unused_weights(config: Config, checkpoint: BaseCheckpoint) -> None:
+    stored = checkpoint.list_files()
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if {single, f"{single}.index.json"} <= stored:
+            log.warning(
+                "Warning: %s was saved both as %s and in shards. This run reads %s.",
+                config.model,
+                single,
+                checkpoint.weights_name(),
+            )
+    if "adapter_config.json" in stored and not config.adapter:
+        log.warning(
+            "Warning: %s also holds an adapter, which is not applied. Unless it is merged "
+            "already, set adapter=%s.",
+            config.model,
+            config.model,
+        )
+
+
+def warn_of_quantisation(config: Config, checkpoint: BaseCheckpoint) -> None:
+    scheme = checkpoint.scheme(config.quantization)
+    for note in scheme.notes if scheme else ():
+        log.warning("Warning: %s", note)
+    if config.quantization and not scheme:
+        log.warning(
+            "Warning: %s is not quantised, so quantization=%s changes nothing.",
+            config.model,
+            config.quantization,
+        )
+
+
+def warn_of_adapters_template(adapter: Adapter, tokenizer_folder: Path) -> None:
+    template = saved_chat_template(adapter.folder)
+    if template and template != saved_chat_template(tokenizer_folder):
+        log.warning(
+            "Warning: the adapter comes with a chat template that is not the model's, and is "
+            "not used. To use it, set tokenizer=%s.",
+            adapter.name,
+        )

@@ -19,6 +19,11 @@ from pipeline.base.fingerprints import Fingerprints
 from pipeline.base.paths import URL
 from pipeline.config.schema import Config
 from pipeline.model import legacy
+from pipeline.model.advice import (
+    warn_of_adapters_template,
+    warn_of_quantisation,
+    warn_of_unused_weights,
+)
 from pipeline.model.draft import DraftFiles, DraftModel
 from pipeline.model.tokenizer import (
     TOKENIZER_FILES,
@@ -26,7 +31,6 @@ from pipeline.model.tokenizer import (
     load_closing_tokenizer,
     load_saved_tokenizer,
     load_tokenizer,
-    saved_chat_template,
     token_ids,
     warn_of_lost_text,
 )
@@ -110,12 +114,12 @@ class ModelFiles:
         elif pooler.truncates and config.prompt.truncate == "error":
             message = "As in sentence-transformers, texts are cut to %d tokens."
             log.info(message, self.max_model_len)
-        self._warn_of_unused_weights(config)
+        warn_of_unused_weights(config, self.checkpoint)
         if self.adapter and not config.tokenizer:
-            self._warn_of_adapters_template(self.adapter)
+            warn_of_adapters_template(self.adapter, self._tokenizer_folder)
         self._merges_adapter = True
         self.hashes: dict[str, list[Any]] = {}  # as `Fingerprints.known`, once a job has made them
-        self._warn_of_quantisation(config)
+        warn_of_quantisation(config, self.checkpoint)
         narrowing = {"quantization": config.quantization, "kv_cache_dtype": config.kv_cache_dtype}
         self._narrowing = [f"{k}={v}" for k, v in narrowing.items() if v not in (None, "auto")]
 
@@ -191,44 +195,6 @@ class ModelFiles:
             folders["adapter"] = self.adapter.folder
         paths = {path for name in self.commits for path in _matching(folders[name], ["**/*"])}
         return tuple(sorted(map(str, paths)))
-
-    def _warn_of_unused_weights(self, config: Config) -> None:
-        stored = self.checkpoint.list_files()
-        for single in ("model.safetensors", "pytorch_model.bin"):
-            if {single, f"{single}.index.json"} <= stored:
-                log.warning(
-                    "Warning: %s was saved both as %s and in shards. This run reads %s.",
-                    config.model,
-                    single,
-                    self.checkpoint.weights_name(),
-                )
-        if "adapter_config.json" in stored and not config.adapter:
-            log.warning(
-                "Warning: %s also holds an adapter, which is not applied. Unless it is merged "
-                "already, set adapter=%s.",
-                config.model,
-                config.model,
-            )
-
-    def _warn_of_quantisation(self, config: Config) -> None:
-        scheme = self.checkpoint.scheme(config.quantization)
-        for note in scheme.notes if scheme else ():
-            log.warning("Warning: %s", note)
-        if config.quantization and not scheme:
-            log.warning(
-                "Warning: %s is not quantised, so quantization=%s changes nothing.",
-                config.model,
-                config.quantization,
-            )
-
-    def _warn_of_adapters_template(self, adapter: Adapter) -> None:
-        template = saved_chat_template(adapter.folder)
-        if template and template != saved_chat_template(self._tokenizer_folder):
-            log.warning(
-                "Warning: the adapter comes with a chat template that is not the model's, and is "
-                "not used. To use it, set tokenizer=%s.",
-                adapter.name,
-            )
 
 
 def _open_checkpoint(config: Config, revision: str | None) -> BaseCheckpoint:
