@@ -32,7 +32,9 @@ class Ranks:
         self.parallel = ParallelConfig(config.tp, config.pp, config.rank)
         self.size = config.tp * config.pp
         # With two tensor ranks any order gives the same bits, since a + b is b + a.
-        self._ordered = config.tuning.reproducible and config.tp > 2
+        # The CPU kernels have no other mode, so their runs are always recorded as reproducible.
+        is_reproducible = config.tuning.reproducible or config.device == "cpu"
+        self._ordered = is_reproducible and config.tp > 2
         if self.size == 1:
             return
         _join(config, self.size)
