@@ -39,6 +39,9 @@ class Costs:
     def step_ended(self, decodes: int, drafts: int) -> None:
         """`decodes` is 0 for a step that also did other work."""
 
+    def step_ended_ahead_of_drafts(self) -> None:
+        """In place of `step_ended`, if a step with drafts has been submitted behind it."""
+
 
 class MeasuredCosts(Costs):
     """Times the steps and the drafter as the job runs, on whatever device it has."""
@@ -106,6 +109,12 @@ class MeasuredCosts(Costs):
         if decodes:
             times = self._drafted_steps if drafts else self._plain_steps
             times.add(Time(decodes + drafts, seconds, self._steps))
+
+    def step_ended_ahead_of_drafts(self) -> None:
+        """Submitting the drafts may have blocked, so what this step took too long is theirs."""
+        excess = max(0, self._clock() - self._step_start - self._plain_seconds)
+        self.step_ended(0, 0)
+        self._step_start -= excess
 
     def _best_depth(self) -> int:
         """That with the most tokens a second. A draft's k-th counts if all k are accepted."""

@@ -46,6 +46,7 @@ class Speculator:
         self._drafter = speculation.drafter
         self._costs = speculation.costs
         self._acceptance = Acceptance()
+        self._drafts_in_flight = False  # in the last step, unless there are stages
         scheduler.on_free = self._forget
 
     @property
@@ -64,6 +65,7 @@ class Speculator:
             drafts = self._choose(self._candidates(step, depth), room) if depth else []
             if drafts:
                 verification = Verification(self._scheduler, builder, drafts)
+                self._drafts_in_flight = self._scheduler.limits.stages == 1
         return functools.partial(self._accept, builder, verification)
 
     def _accept(
@@ -73,6 +75,10 @@ class Speculator:
         recipients: Recipients,
         sampled: Sampled,
     ) -> tuple[Recipients, Sampled]:
+        if self._drafts_in_flight and not verification:
+            self._costs.step_ended_ahead_of_drafts()
+            return recipients, sampled
+        self._drafts_in_flight = False
         step = builder.step
         only_decodes = not builder.chunked and not step.new_requests
         drafts = len(step.draft_chunks)

@@ -1,5 +1,6 @@
 """Speculation: where drafts come from, how many are verified, and that they change no bit."""
 
+import functools
 import random
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ from engine.execution.memory import DEFAULTS
 from engine.scheduling.sequence import make_sequences
 from engine.speculation.choice import choose_speculation
 from engine.speculation.costs import MeasuredCosts
-from engine.speculation.drafter import Draft
+from engine.speculation.drafter import NO_DRAFT, Draft
 from engine.speculation.forced import ForcedDrafter
 from engine.speculation.model_costs import ModelCosts
 from engine.speculation.ngrams import NgramDrafter
@@ -250,6 +251,32 @@ class Machine(Script):
         self.now = 0.0
         generate(engine, [Request(row, [1], SamplingParams(max_tokens=400)) for row in range(rows)])
         return self.now
+
+
+class BlockingMachine(Machine):
+    """Submitting drafts waits for all steps, as it does for rows with penalties."""
+
+    def __init__(self, *settings):
+        super().__init__(*settings)
+        self.waits = []
+
+    def submit(self, step):
+        self.waits.append(functools.cache(super().submit(step)))
+        if step.draft_chunks:
+            for wait in self.waits[-self.limits.steps_in_flight :]:
+                wait()
+        return self.waits[-1]
+
+    def draft(self, sequences, most):
+        """Only now and then, so that each draft is submitted behind a plain step."""
+        if len(self.waits) % 4:
+            return [NO_DRAFT] * len(sequences)
+        return super().draft(sequences, most)
+
+
+def test_drafts_that_block_behind_a_step_in_flight_do_not_seem_free():
+    plain, drafted = (BlockingMachine(1, 0.7, 0, 2).seconds(4, on) for on in (False, True))
+    assert plain / drafted > 0.95
 
 
 @pytest.mark.parametrize(
