@@ -14,6 +14,7 @@ from pipeline.api import run_job
 from pipeline.base.errors import JobError
 from pipeline.config import overrides
 from pipeline.model.files import ModelFiles
+from pipeline.prompts.chat_template import fixed_clock
 
 # The names that the harness's other back ends use.
 ALIASES = {
@@ -75,8 +76,11 @@ class ArrieroLM(LM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         self._rendered_chats = True
+        source = self._tokenizer.get_chat_template()
         return self._tokenizer.apply_chat_template(
             chat_history,
+            # With today's date in its prompts, an evaluation would not resume tomorrow.
+            chat_template=fixed_clock(self._config.prompt.date, source) + source,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pipeline.base.errors import RowError
 from pipeline.model.files import ModelFiles
 from pipeline.prompts import openai_batch
-from pipeline.prompts.chats import CHAT_NAMES, IMAGE_PARTS, chat_in
+from pipeline.prompts.chats import IMAGE_PARTS, chat_in, is_chat_name
 from pipeline.prompts.plan import PromptPlan
 from pipeline.sources.source import Columns, Row, Source
 from pipeline.store.manifest import Manifest
@@ -57,7 +57,7 @@ def _has_images(plan: PromptPlan, source: Source, columns: Columns, rows: int) -
 def _may_have_parts(columns: Columns, column: str) -> bool:
     kind = columns.schema.field(column).type
     if not pa.types.is_nested(kind):
-        return column in columns.as_json or column.strip().casefold() in CHAT_NAMES
+        return column in columns.as_json or is_chat_name(column)
     message = getattr(kind, "value_type", kind)
     if not pa.types.is_struct(message):
         return not pa.types.is_integer(message)

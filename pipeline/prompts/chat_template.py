@@ -75,9 +75,7 @@ class ChatTemplate:
         self._options = {"add_generation_prompt": True, "chat_template": settings.chat_template}
         self._options |= settings.chat_template_kwargs
         self.continues = bool(self._options.get("continue_final_message"))
-        self._preamble = ""
-        if "strftime_now" in self.source:
-            self._preamble = _fixed_clock(settings.date, self.source + str(self._options))
+        self._preamble = fixed_clock(settings.date, self.source + str(self._options))
         self._passed: dict[str, CallFormat] = {}  # by the shape of the probe
         self._warn_once = functools.cache(log.warning)
 
@@ -171,11 +169,13 @@ class ChatTemplate:
         return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
 
-def _fixed_clock(date: str, formats: str) -> str:
+def fixed_clock(date: str, formats: str) -> str:
     """Jinja that redefines `strftime_now`, for the directives that occur in `formats`.
 
     Transformers lets only plain data into a template, so a function cannot be passed.
     """
+    if "strftime_now" not in formats:
+        return ""
     moment = datetime.datetime.fromisoformat(date)
     moment = moment.replace(tzinfo=moment.tzinfo or datetime.UTC)
     directives = sorted(set(re.findall(r"%[-_0^]?[A-Za-z]", formats)))

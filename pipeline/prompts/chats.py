@@ -7,7 +7,6 @@ from typing import Any
 
 from pipeline.base import json_text
 from pipeline.base.errors import RowError
-from pipeline.parsing.reasoning import THINK
 from pipeline.prompts.images import source_of
 from pipeline.store.view import is_seen_conversation
 
@@ -19,8 +18,6 @@ IMAGES = "image sources"
 PARTS = "texts and images"
 IMAGE_PARTS = ("image", "image_url")
 OTHER_MEDIA = ("audio", "video")
-REASONING_START = THINK.start
-REASONING_END = THINK.end
 CHAT_NAMES = ("messages", "conversations", "conversation")  # of columns that hold chats
 # ShareGPT's and OpenAI's words for the same things.
 KEYS = {"role": "role", "content": "content", "from": "role", "value": "content"}
@@ -88,10 +85,6 @@ def split_answer(value: str | list[Any]) -> tuple[str | list[Any], list[str]]:
     if last.get("tool_calls") and last["content"]:
         log.warning("A chat's answer has tool calls. Only its text is scored.")
     return value[:-1], [last["content"]]
-
-
-def reasoning_is_open(text: str) -> bool:
-    return THINK.is_open_in(text)
 
 
 def with_system(chat: list[Message], system: str | None) -> list[Message]:

@@ -3,7 +3,7 @@
 import logging
 
 from pipeline.config.schema import Config, Sampling
-from pipeline.parsing.reasoning import THINK
+from pipeline.parsing.reasoning import MARKERS
 from pipeline.prompts.jinja_source import names_in
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def warn_of_reasoning(config: Config, chat_template: str) -> None:
             "the schema or regex applies to its reasoning too, unless you set "
             "sampling.grammar_after_reasoning=true"
         )
-    elif set(sampling.stop) - {THINK.end}:
+    elif set(sampling.stop) - {markers.end for markers in MARKERS}:
         risk = "sampling.stop can end it before it answers"
     else:
         return

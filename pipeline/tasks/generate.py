@@ -10,9 +10,9 @@ from engine import Request, SamplingParams, Thought
 from pipeline.base.errors import RowError
 from pipeline.config.schema import Sampling
 from pipeline.parsing.answers import NO_CALLS, Offer, openai_calls
-from pipeline.parsing.reasoning import HARMONY
+from pipeline.parsing.reasoning import HARMONY, left_open
 from pipeline.prompts import openai_batch
-from pipeline.prompts.chats import REASONING_END, Message, reasoning_is_open
+from pipeline.prompts.chats import Message
 from pipeline.prompts.encoder import Encoded, PromptInput
 from pipeline.store.checkpoints import Trace
 from pipeline.tasks.grammars import Grammars
@@ -147,7 +147,9 @@ class Generate(Task):
         return record
 
     def _warn_if_reasoning(self, text: str, stop: str) -> None:
-        if reasoning_is_open(text) and REASONING_END not in stop:
+        opening = self._reasoning.markers.start if self.plan.opens_thought else ""
+        markers = left_open(opening + text)
+        if markers and markers.end not in stop:
             self._warn_once(
                 "sampling.stop ended a completion inside its reasoning, before any answer."
             )

@@ -83,3 +83,11 @@ def test_the_command_scores_a_task_and_resumes(model, jsonl, file, tmp_path, mon
         assert "|quiz" in capsys.readouterr().out
         (output,) = tmp_path.glob("outputs/lm_eval/model-*")
         assert summary(output)["completion_tokens"] == tokens
+
+
+def test_a_chat_template_sees_the_jobs_date(model):
+    from pipeline.lm_eval.model import ArrieroLM
+
+    harness = ArrieroLM(model=model, **{"prompt.date": "2020-02-03"})
+    harness._tokenizer.chat_template = "{{ strftime_now('%Y-%m') }}"
+    assert harness.apply_chat_template([{"role": "user", "content": "a"}]) == "2020-02"

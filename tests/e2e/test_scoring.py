@@ -10,7 +10,7 @@ from engine.execution.memory import DEFAULTS
 from pipeline.base.errors import JobError
 from tests.support.doubles import Script
 from tests.support.engines import generate, load
-from tests.support.jobs import no_weights, summary
+from tests.support.jobs import no_weights, says, summary
 from tests.support.stopping import StopsAt
 from tests.support.tiny import (
     BOS,
@@ -182,6 +182,9 @@ def test_reasoning_markers_stay_in_the_text_and_work_as_stops(run, jsonl, caplog
     assert completion() == "<think>\n\n</think>7"
     assert completion("sampling.stop=</think>") == "<think>\n\n" and "reasoning" not in caplog.text
     assert completion(r"sampling.stop=\n\n") == "<think>" and "inside its reasoning" in caplog.text
+    caplog.clear()
+    run("sampling.stop=b", "prompt.chat_template_kwargs.thinking=true", engine=says("ab"))
+    assert "inside its reasoning" in caplog.text  # which the prompt has opened
 
 
 @pytest.mark.parametrize(
