@@ -39,6 +39,9 @@ class Grader(ABC):
     def gold(self, record: Record) -> Any:
         return None
 
+    def shown_gold(self, record: Record) -> Any:
+        return self.gold(record)
+
     def same(self, first: Any, second: Any) -> bool:
         return bool(first == second)
 

@@ -75,7 +75,8 @@ class Grading:
         ballot = _Ballot(self.grader.same)
         for record in samples:
             line = {name: record[name] for name in (*COLUMNS[:2], *self._earlier_indexes)}
-            line |= {"score": math.nan, "answer": None, "gold": _short(self.grader.gold(record))}
+            gold = _short(self.grader.shown_gold(record))
+            line |= {"score": math.nan, "answer": None, "gold": gold}
             line |= {"problem": None, "vote": math.nan}
             if self._group:
                 line["group"] = str(self._group(record))

@@ -19,6 +19,10 @@ MATH_SECONDS = 5  # for one parse or comparison, since an answer can be 9^{9^{9^
 class Matching(GoldGrader):
     """A gold answer may be a list of several that are right."""
 
+    def __init__(self, settings: Eval, fields: Fields) -> None:
+        super().__init__(settings, fields)
+        self._read_gold = functools.lru_cache(self.read_gold)  # each sample asks, and twice
+
     @abstractmethod
     def read(self, text: str) -> Any:
         """The text's answer, or None."""
@@ -26,11 +30,18 @@ class Matching(GoldGrader):
     def read_gold(self, text: str) -> Any:
         return self.read(text)
 
-    def grade(self, record: Record) -> Grade | None:
+    def shown_gold(self, record: Record) -> Any:
+        """As it is compared, or the cell itself if it cannot be read."""
+        return " or ".join(map(self.show, self._golds(record))) or self.gold(record)
+
+    def _golds(self, record: Record) -> list[Any]:
         cell = self.gold(record)
         cells = cell if isinstance(cell, list) else [cell]
-        golds = [self.read_gold(str(each)) for each in cells if each is not None]
-        golds = [gold for gold in golds if gold is not None]
+        golds = [self._read_gold(str(each)) for each in cells if each is not None]
+        return [gold for gold in golds if gold is not None]
+
+    def grade(self, record: Record) -> Grade | None:
+        golds = self._golds(record)
         if not golds:
             raise NoGold
         answer = self.read(self._narrowed(self._text(record)))

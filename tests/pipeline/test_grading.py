@@ -435,3 +435,8 @@ def test_a_faulty_expression(source, error, message):
     with pytest.raises(error) as raised:
         expression(source)(ROW)
     assert message in str(raised.value)
+
+
+def test_the_gold_answer_is_shown_as_it_was_compared():
+    assert graded([["3"]], "9 * 2 = 18\n#### 18", grader="number").gold[0] == "18"
+    assert graded([["3"]], ["Paris.", "Lyon"], grader="exact").gold[0] == "paris or lyon"
