@@ -77,6 +77,9 @@ def _progress(found: dict[str, Any]) -> Iterator[str]:
         state = "Incomplete"
     done = "{rows_done:,} of {rows_total:,} rows, in {parts_done:,} of {parts_total:,} parts"
     yield f"{state}: {done.format_map(found)}."
+    needs_repair = found["damaged_parts"] or found["missing_parts"]  # which has its own advice
+    if state == "Incomplete" and not found["phase"] and not needs_repair:
+        yield "Nothing is running. The command that started the run resumes it."
     if 0 < found["rows_done"] < found["rows_total"]:
         yield BIASED
     if found["left_out_rows"]:

@@ -87,16 +87,18 @@ def in_words(summary: dict[str, Any], output: str) -> str:
             count = reasons.total()
             unit = "rows"
         lines += [
-            "{count:,} {unit} in {generate_seconds:.1f} s ({rate:,.0f} a second) on "
+            "This launch: {count:,} {unit} in {generate_seconds:.1f} s ({rate:,.0f} a second) on "
             "{kernels} kernels, after {load_seconds:.1f} s of loading. {prompts}".format(
                 **summary, count=count, unit=unit, rate=count / seconds, prompts=_prompts(summary)
             ),
-            f"Finish reasons: {_counts(reasons)}.",
+            f"Its finish reasons: {_counts(reasons)}.",
         ]
     if summary["model_impl"] != "native":
         lines.append("The model ran with engine.model_impl={model_impl}.".format(**summary))
     if summary["left_out_rows"]:
         lines.append("where left out {left_out_rows:,} of {rows_done:,} rows.".format(**summary))
+        if summary["left_out_rows"] == summary["rows_total"]:
+            lines.append("Warning: where is true of no row, so the run is empty.")
     if summary["drafted_tokens"]:
         line = "Speculation: {accepted_tokens:,} of {drafted_tokens:,} draft tokens were accepted."
         lines.append(line.format(**summary))
@@ -109,8 +111,8 @@ def in_words(summary: dict[str, Any], output: str) -> str:
     if reasons["length"] > MANY_CUT_SHORT * reasons.total():
         share = reasons["length"] / reasons.total()
         lines.append(
-            f"Warning: {share:.0%} of completions were cut off by sampling.max_tokens or the "
-            "end of the context."
+            f"Warning: in this launch, {share:.0%} of completions were cut off by "
+            "sampling.max_tokens or the end of the context."
         )
     if summary["truncated_rows"]:
         lines.append(

@@ -49,6 +49,14 @@ def test_status_names_errors_and_damage_and_touches_nothing(run, jsonl, capsys):
     assert "checkpoint.verify=true" in printed.err and snapshot(output) == before
 
 
+def test_status_says_how_a_stopped_run_goes_on(run):
+    found = status.status(Contents.at(run(engine=Script())))
+    stopped = found | {"complete": False}
+    assert "Nothing is running. The command" in status.in_words(stopped)
+    for other in (found, stopped | {"phase": "loading"}):
+        assert "Nothing is running" not in status.in_words(other)
+
+
 def test_status_sees_a_launch_elsewhere_only_while_its_card_changes(run, monkeypatch):
     (output := run(engine=Script())).joinpath("part-000000.parquet").unlink()
     contents, done = Contents.at(output), threading.Event()

@@ -66,6 +66,8 @@ class Survey:
                     yield "prompt.truncate cuts none of the sample, but may cut other rows."
         if self._left_out:
             yield f"where leaves out {self._left_out * self._scale:,.0f} of {self.count} rows."
+            if self._left_out == self._tried:
+                yield "Warning: where is true of none of the rows that were tried."
         for request, _ in requests[:SHOWN_PROMPTS]:
             tokens = self._shown(request)
             text = task.detokenizer.decode(tokens)
