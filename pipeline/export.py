@@ -22,6 +22,7 @@ examples:
   %(prog)s runs/a hard.csv --columns question,completion --where 'level > 3'
   %(prog)s runs/judged train.jsonl --best score --per question \\
     --chat user=question,assistant=answer
+  %(prog)s runs/a train.jsonl --chat 'user="Translate: " ~ text,assistant=completion'
 """
 
 
@@ -85,7 +86,9 @@ def main(argv: list[str] | None = None, prog: str = "python -m pipeline.export")
     add = parser.add_argument
     add("folder", help=argparse.SUPPRESS)
     add("target", help=argparse.SUPPRESS)
-    add("--columns", metavar="A,B", type=lambda text: text.split(","), help="only these columns")
+    add(
+        "--columns", metavar="A,B", type=lambda text: text.split(","), help="only these, or a.field"
+    )
     add("--where", metavar="EXPR", help="only the rows for which this Jinja expression is true")
     add("--best", metavar="EXPR", help="only the row where this is highest, of those…")
     add("--per", metavar="COLUMN", help="…that are equal in this column")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 from jinja2 import TemplateSyntaxError, Undefined, meta, nodes
@@ -15,6 +16,7 @@ from pipeline.prompts.template import WHOLE_ROW, columns_behind, untyped_columns
 from pipeline.sources.source import match_column
 
 RESULT = "_result"
+AS_TEXT = "_as_text"  # a filter
 
 
 class _NullOperand(Exception):
@@ -36,14 +38,20 @@ class _Null(Null):
 NULL = _Null()
 
 
-class _Flag(str):
-    """The text `true` or `false`, which is how a CSV file holds a boolean."""
+class _Text(str):
+    """It equals the number or the boolean that it spells, as a CSV file or a judge gives one."""
 
     def __bool__(self) -> bool:
-        return self.strip().casefold() == "true"
+        return len(self) > 0 and _flag(self) is not False
 
     def __eq__(self, other: object) -> bool:
-        return bool(self) == other if isinstance(other, bool) else super().__eq__(other)
+        if isinstance(other, int | Decimal) and self.strip().isdecimal():
+            return Decimal(self) == other  # a float would round a long id
+        if isinstance(other, int | float | Decimal):
+            return as_number(self) == float(other)
+        if _flag(self) is not None and _flag(other) is not None:
+            return _flag(self) == _flag(other)
+        return super().__eq__(other)
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -51,7 +59,27 @@ class _Flag(str):
     __hash__ = str.__hash__
 
 
+def _flag(value: Any) -> bool | None:
+    """Of the text `true` or `false`, which is how a CSV file holds a boolean."""
+    word = value.strip().casefold() if isinstance(value, str) else ""
+    return {"true": True, "false": False}.get(word)
+
+
 class _Sandbox(PromptSandbox):
+    def __init__(self) -> None:
+        super().__init__()
+        self.filters[AS_TEXT] = lambda value: _Text(value) if isinstance(value, str) else value
+
+    def parse(self, source: str, name: Any = None, filename: Any = None) -> nodes.Template:
+        """Jinja has no hook for `==` or `in`, so their operands go through a filter."""
+        tree = super().parse(source, name, filename)
+        for test in list(tree.find_all(nodes.Compare)):
+            if all(operand.op in ("eq", "ne", "in", "notin") for operand in test.ops):
+                for side in (test, *test.ops):
+                    side.expr = nodes.Filter(side.expr, AS_TEXT, [], [], None, None, lineno=1)
+        tree.set_environment(self)
+        return tree
+
     def getitem(self, obj: Any, argument: Any) -> Any:
         """A field of JSON text is read from it, as in `completion.score`."""
         if isinstance(obj, str) and isinstance(argument, str):
@@ -114,7 +142,7 @@ class Expression:
             mixes_types = isinstance(error, TypeError) and "'str'" in str(error)
             problem = f"{self._key} failed: {error}.{hint if mixes_types else ''}"
             raise RowError("bad_row", problem.removesuffix(".")) from None
-        return str(value) if isinstance(value, _Flag) else value
+        return str(value) if isinstance(value, _Text) else value
 
     def holds(self, row: dict[str, Any]) -> bool:
         """As a condition. A CSV file has its flags as text."""
@@ -131,8 +159,8 @@ class Expression:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and value.strip().casefold() in ("true", "false"):
-        return _Flag(value)
+    if _flag(value) is not None:
+        return _Text(value)
     return NULL if value is None else value
 
 

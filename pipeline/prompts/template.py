@@ -7,6 +7,7 @@ import pyarrow as pa
 from jinja2 import TemplateSyntaxError, meta
 
 from pipeline.base.errors import JobError, RowError
+from pipeline.prompts.false_text import FalseTextWarning
 from pipeline.prompts.jinja_source import require_no_randomness
 from pipeline.prompts.sandbox import (
     MAX_TEXT,
@@ -16,7 +17,7 @@ from pipeline.prompts.sandbox import (
     PromptSandbox,
     too_much_text,
 )
-from pipeline.sources.source import Columns, match_column
+from pipeline.sources.source import Columns, UnknownColumn, match_column
 
 WHOLE_ROW = "row"  # for names that Jinja cannot spell, as in {{ row["Question text"] }}
 SHOTS = "shots"
@@ -33,7 +34,9 @@ class Template:
         self._template = self._sandbox.from_string(self._sandbox.parse(source))
         # Jinja copies its globals for every row, and its ChainMap is slow to copy.
         self._template.globals = dict(self._template.globals)
-        self.variables = meta.find_undeclared_variables(self._sandbox.parse(source))
+        tree = self._sandbox.parse(source)
+        self._false_text = FalseTextWarning(tree, self.key, WHOLE_ROW)
+        self.variables = meta.find_undeclared_variables(tree)
 
     def check(self) -> None:
         require_no_randomness(self._source, self.key)
@@ -43,7 +46,9 @@ class Template:
     ) -> str:
         """`names` gives the column behind each name."""
         cells = {name: _cell(row, column) for name, column in names.items()}
-        variables = {WHOLE_ROW: Cells(cells)} | cells
+        whole_row = Cells(cells)
+        self._false_text.check(whole_row)
+        variables = {WHOLE_ROW: whole_row} | cells
         if shots or SHOTS not in variables:
             variables[SHOTS] = shots
         # Twice, since what a macro prints is printed again by its caller.
@@ -110,8 +115,8 @@ def columns_behind(used: set[str], columns: Columns, key: str) -> dict[str, str]
         names = {name: name for name in columns.schema.names}
     try:
         return names | {name: columns.find(name, key) for name in sorted(used)}
-    except JobError as error:
-        raise JobError(f"{error}{_spelling(columns)}") from None
+    except UnknownColumn as error:
+        raise UnknownColumn(f"{error}{_spelling(columns)}", error.name) from None
 
 
 def _spelling(columns: Columns) -> str:

@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import JobError
-from pipeline.prompts.template import untyped_columns
 from pipeline.results.chat_export import ChatLines
 from pipeline.results.csv_export import write_csv
+from pipeline.results.field_columns import ViewWithFields
 from pipeline.results.json_lines import JsonValues, json_line
 from pipeline.results.openai_export import output_lines
 from pipeline.results.selection import Record, Selection
+from pipeline.sources.source import UnknownColumn
 from pipeline.store.contents import Contents
-from pipeline.store.view import View
 
 
 class Export:
@@ -31,12 +31,19 @@ class Export:
         chat: str | None,
     ) -> None:
         self._manifest = run.manifest
-        self._view = View(run)
-        known = untyped_columns(self._view.schema.names)
-        self._asked = _distinct(known.find(name, "--columns") for name in columns or ())
+        self._view = ViewWithFields(run)
+        try:
+            self._asked = _distinct(map(self._view.include, columns or ()))
+            self._chat = None if chat is None else ChatLines(self._view, chat, run.manifest.carried)
+            self._selection = Selection(self._view, where, best, per)
+        except UnknownColumn as error:
+            if error.name not in self._view.names:
+                raise
+            raise JobError(
+                f"The run has output_column={run.manifest.config['output_column']}, so an export "
+                f"knows the column {error.name!r} as {self._view.names[error.name]!r}."
+            ) from None
         self._columns = self._asked or self._view.schema.names
-        self._chat = None if chat is None else ChatLines(self._view, chat, run.manifest.carried)
-        self._selection = Selection(self._view, where, best, per)
 
     def write_parquet(self, file: IO[bytes]) -> int:
         schema = pa.schema(map(self._view.schema.field, self._columns))
@@ -77,6 +84,7 @@ class Export:
 
     def _spelled(self, columns: Sequence[str], inputs: Iterable[str]) -> Iterator[Record]:
         """The rows, with the values of `inputs` as JSON can hold them."""
+        inputs = [*inputs, *self._view.fields]
         values = JsonValues(self._view.schema.field(name) for name in inputs if name in columns)
         try:
             yield from map(values.of, self._selection.records(columns))

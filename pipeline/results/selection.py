@@ -14,6 +14,7 @@ from pipeline.store.view import View
 
 log = logging.getLogger(__name__)
 
+NO_ROW = "Warning: --where is true of no row. Export without it to see what the cells hold."
 Record = dict[str, Any]
 
 
@@ -24,7 +25,7 @@ class Selection:
         self._view = view
         sources = {"--where": where, "--best": best, "--per": per}
         self._expressions = {
-            option: Expression(source, option, view.schema.names)
+            option: Expression(source, option, [*view.names.values()])
             for option, source in sources.items()
             if source is not None
         }
@@ -53,9 +54,14 @@ class Selection:
 
     def _filtered(self, columns: Sequence[str]) -> Iterator[pa.Table]:
         """In one pass, which remembers nothing."""
+        count = 0
         for table in self._view.tables([*self._needed.union(columns)]):
             rows = self._view.rows(table.select([*self._needed]))
-            yield _kept(table.select(columns), map(self._is_wanted, rows))
+            kept = _kept(table.select(columns), map(self._is_wanted, rows))
+            count += len(kept)
+            yield kept
+        if not count:
+            log.warning(NO_ROW)
 
     def _is_wanted(self, row: Record) -> bool:
         where = self._expressions.get("--where")
@@ -79,6 +85,8 @@ class Selection:
             rank = None if row[self._view.names["error_code"]] else self._rank(row)
             if rank is not None and (group not in best or rank > best[group][0]):
                 best[group] = rank, position
+        if not groups and "--where" in self._expressions:
+            log.warning(NO_ROW)
         if groups and not best:
             raise JobError("--best gives a number for no row. Give a score, as in --best logprob.")
         if len(groups) > len(best):

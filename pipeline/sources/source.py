@@ -30,6 +30,12 @@ def too_large(place: str) -> TooLarge:
     )
 
 
+class UnknownColumn(JobError):
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
 @dataclass(frozen=True)
 class Columns:
     schema: pa.Schema
@@ -41,9 +47,10 @@ class Columns:
         found = match_column(name, self._spellings.get(_folded(name), []))
         if found is not None:  # a column's name can be empty
             return found
-        raise JobError(
+        raise UnknownColumn(
             f"{key} names the column {name!r}, which the data lacks."
-            f"{suggest(name, self.schema.names)} Its columns are {self.schema.names}."
+            f"{suggest(name, self.schema.names)} Its columns are {self.schema.names}.",
+            name,
         )
 
     def spellings_of(self, names: Iterable[str]) -> set[str]:

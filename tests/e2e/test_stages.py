@@ -49,7 +49,10 @@ def test_where_leaves_rows_out_and_changes_no_bit_of_the_others(run, stop, jsonl
 @pytest.mark.parametrize(
     ("where", "kept"),
     [("flag", [0]), ("not flag", [1, 2]), ("flag == true", [0]), ("flag != false", [0])]
-    + [("bit", [1]), ("flag == 'FALSE'", [2])],
+    + [("bit", [1]), ("flag == 'FALSE'", [1, 2]), ("flag == 'true'", [0])]
+    + [("bit == 1", [1]), ("bit | trim != 1.0", [0, 2]), ("bit in [1, 2]", [1])]
+    + [("bit | int == '1'", [1]), ("bit == '1.0'", []), ("'als' in flag", [1])]
+    + [("bit ~ '9007199254740993' == 9007199254740992", [])],
 )
 def test_where_takes_the_flags_of_a_csv_file_as_booleans(where, kept):
     rows = [
@@ -61,10 +64,11 @@ def test_where_takes_the_flags_of_a_csv_file_as_booleans(where, kept):
     assert [index for index, row in enumerate(rows) if condition.holds(row)] == kept
 
 
-def test_where_under_choose_and_with_no_row_left(run, jsonl):
+def test_where_under_choose_and_with_no_row_left(run, jsonl, capsys):
     rows = [{"prompt": "a", "level": 1}] * 120
     output = run("prompt.choices=[x,y]", "where=level > 1", task="choose", data=jsonl(rows))
     assert pipeline.load(output).empty and exported(output, "none.jsonl") == []
+    assert "where is true of no row" in "".join(capsys.readouterr())
 
 
 def test_the_rows_left_out_hide_no_failure(run, jsonl):
@@ -204,3 +208,30 @@ def test_no_text_in_a_csv_is_a_formula(run, jsonl):
         lines = list(csv.DictReader(file))
     assert [line["'=text"] for line in lines] == [f"'{text}" for text in formulas] + harmless
     assert (lines[0]["n"], lines[0]["tags"], lines[0]["error"]) == ("-1.5", '["="]', "")
+
+
+def test_an_export_takes_fields_and_instructions(run, jsonl, capsys, caplog):
+    rows = [{"prompt": "a", "the text": "b", "meta": {"size": 3}}]
+    reply = '{"n":1,"k":"x"}'
+    keys = ["output_column=reply", "prompt.store=true", "sampling.max_tokens=20"]
+    output = run(*keys, data=jsonl(rows), engine=says(reply))
+
+    fields = ("--columns", "reply.k,meta.size,reply.n,reply.none")
+    expected = [{"reply.k": "x", "meta.size": 3, "reply.n": "1", "reply.none": None}]
+    assert exported(output, "a.jsonl", *fields, "--where", "reply.n == 1") == expected
+    assert pq.read_table(exported(output, "a.parquet", *fields)).to_pylist() == expected
+
+    chat = """system="Be brief, please.",user="Say: " ~ row['the text'],assistant=reply.k"""
+    (line,) = exported(output, "b.jsonl", "--chat", chat)
+    assert [turn["content"] for turn in line["messages"]] == ["Be brief, please.", "Say: b", "x"]
+    assert "Warning" not in caplog.text
+
+    for options, code, words in [
+        (["--chat", "user=reply_rendered_prompt"], 0, "would add them again"),
+        (["--where", "prompt == 'z'"], 0, "--where is true of no row"),
+        (["--columns", "meta.sise"], 1, "The fields there are ['size']"),
+        (["--columns", "completion"], 1, "'completion' as 'reply'"),
+        (["--where", "logprob < 0"], 1, "'logprob' as 'reply_logprob'"),
+    ]:
+        assert bool(export.main([str(output), str(output.parent / "c.jsonl"), *options])) == code
+        assert words in caplog.text + capsys.readouterr().err

@@ -124,3 +124,14 @@ def test_chance_is_refused_in_either_template(code):
 def test_a_run_from_format_1_keeps_its_prompts(template, row, expected, warns, caplog):
     assert fill(template, legacy=True, **row) == expected
     assert ("began with an earlier release" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("test", "text", "warnings"),
+    [("flag", "yes", 1), ("not row['FLAG']", "", 1), ("flag | lower == 'true'", "", 0)],
+)
+def test_the_text_false_stays_true_with_one_warning(test, text, warnings, caplog):
+    template = Template(f"{{% if {test} %}}yes{{% endif %}}")
+    for _ in range(2):
+        assert template.render({"flag": "FALSE"}, {"flag": "flag"}, []) == text
+    assert caplog.text.count('| lower == "true" %}') == warnings
