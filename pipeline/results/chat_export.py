@@ -9,7 +9,7 @@ from pipeline.base.errors import JobError, RowError
 from pipeline.prompts.chats import chat_in, is_stored_chat_name
 from pipeline.prompts.expressions import Expression
 from pipeline.prompts.template import untyped_columns
-from pipeline.sources.source import match_column
+from pipeline.sources.source import UnknownColumn, match_column
 from pipeline.store.view import View
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Turn:
                 f"user=question,assistant=answer. The roles are {', '.join(ROLES)}."
             )
         if match_column(source, names) or not SIGN_OF_EXPRESSION.search(source):
-            source = untyped_columns(names).find(source, "--chat")
+            source = _column(source, names)
         self._source = source
         self._expression = Expression(source, "--chat", names)
         self.needed = list(self._expression.names.values())
@@ -85,6 +85,14 @@ class ChatLines:
                 'Warning: %s chats have an answer that was cut off. --where "%s" leaves them out.',
                 *(f"{cut_off:,}", condition),
             )
+
+
+def _column(name: str, names: Sequence[str]) -> str:
+    try:
+        return untyped_columns(names).find(name, "--chat")
+    except UnknownColumn as error:
+        hint = 'Fixed text goes in quotes, as in system="Be brief."'
+        raise UnknownColumn(f"{error}\n{hint}", name) from None
 
 
 def _finish_reasons(column: str, inputs: Container[str]) -> Iterator[str]:

@@ -229,6 +229,7 @@ def test_an_export_takes_fields_and_instructions(run, jsonl, capsys, caplog):
     for options, code, words in [
         (["--chat", "user=reply_rendered_prompt"], 0, "would add them again"),
         (["--where", "prompt == 'z'"], 0, "--where is true of no row"),
+        (["--chat", "system=Be brief."], 1, "Fixed text goes in quotes"),
         (["--columns", "meta.sise"], 1, "The fields there are ['size']"),
         (["--columns", "completion"], 1, "'completion' as 'reply'"),
         (["--where", "logprob < 0"], 1, "'logprob' as 'reply_logprob'"),
