@@ -75,7 +75,8 @@ class _Sandbox(PromptSandbox):
         tree = super().parse(source, name, filename)
         for test in list(tree.find_all(nodes.Compare)):
             if all(operand.op in ("eq", "ne", "in", "notin") for operand in test.ops):
-                for side in (test, *test.ops):
+                sides: list[nodes.Compare | nodes.Operand] = [test, *test.ops]
+                for side in sides:
                     side.expr = nodes.Filter(side.expr, AS_TEXT, [], [], None, None, lineno=1)
         tree.set_environment(self)
         return tree
