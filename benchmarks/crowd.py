@@ -162,6 +162,7 @@ class Crowd:
             mock.patch("pipeline.store.cards.monotonic", lambda: self.clock.now),
             mock.patch("pipeline.store.cards.time.time", lambda: self.clock.now),
             mock.patch("pipeline.store.cards._is_local", lambda _: False),
+            mock.patch("pipeline.store.picker.sleep", self.clock.sleep),
             mock.patch("pipeline.store.last_checks.sleep", self.clock.sleep),
         ):
             self.clock.run(launch.run for launch in launches)

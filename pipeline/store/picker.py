@@ -9,6 +9,7 @@ import operator
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from time import sleep
 from typing import Any
 
 from pipeline.store.cards import OwnCard
@@ -19,6 +20,7 @@ from pipeline.store.store import Store
 # Of all launches together, each second.
 IDLE_SURVEYS = 50
 BUSY_SURVEYS = 10
+FIRST_LEASES = 100
 RIVALS = 8  # for one shard, if all launches ask at the same moment
 
 Picked = dict[int, list[bytes]]  # each shard's checkpoints
@@ -78,6 +80,8 @@ class ShardPicker:
     def lease(self, demand: Demand) -> Picked:
         """Nothing if peers have all the candidates, or the worker has its share."""
         is_stale = not self._has_asked or self._card.clock > self._surveyed_at
+        if not self._has_asked and self._peers.launches > RIVALS:  # a fleet loads in step
+            sleep(self._chance.random() * self._peers.launches / FIRST_LEASES)
         self._has_asked = True
         if is_stale and self.fit(demand, self._vacant(demand)):
             self.survey()
