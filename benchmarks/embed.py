@@ -42,7 +42,7 @@ def main() -> None:
             model=args.model, data=data, output=output, task="embed", device="cpu"
         )
         rows = run.load()
-        seconds = json.loads((run.path / "_run/summary.json").read_text())["generate_seconds"]
+        seconds = json.loads(Path(run, "_run/summary.json").read_text())["generate_seconds"]
         model = open_checkpoint(EngineConfig(args.model, task="embed")).folder
         peer = peers.run_sentence_transformers(model, data)
 

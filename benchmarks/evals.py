@@ -51,7 +51,7 @@ def write_choices(items: list[workloads.Row], path: Path) -> None:
 
 
 def summary(run: pipeline.Run) -> dict[str, Any]:
-    return json.loads((run.path / "_run/summary.json").read_text())
+    return json.loads(Path(run, "_run/summary.json").read_text())
 
 
 def choices(args: argparse.Namespace, folder: Path) -> None:

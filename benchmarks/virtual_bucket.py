@@ -9,7 +9,7 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from pipeline.base.locations import BucketUrl
 from pipeline.store.buckets.bucket import Bucket
@@ -72,7 +72,6 @@ class VirtualBucket(Storage):
 
     remote = True
     root = BucketUrl("s3", "virtual")
-    probe = Bucket.probe
 
     def __init__(self, clock: Clock) -> None:
         self.requests: defaultdict[str, Counter[int]] = defaultdict(Counter)  # by kind and second
@@ -83,6 +82,9 @@ class VirtualBucket(Storage):
         self._sorted: defaultdict[str, list[str]] = defaultdict(list)
         self._tags = itertools.count()
         self._elapsed: float | None = None  # inside `map`, since it began
+
+    def probe(self) -> None:
+        Bucket.probe(cast(Bucket, self))  # for its requests, which use only `Storage`
 
     def publish(self, name: str, data: bytes, *, durable: bool = True) -> bool:
         if name not in self._data:
