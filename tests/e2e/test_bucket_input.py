@@ -302,9 +302,7 @@ def test_staged_data_runs_and_resumes_with_no_network(s3, run, tiny, monkeypatch
 @pytest.mark.parametrize("scheme", ["gs", "az"])
 def test_mocks_of_the_other_clouds(tmp_path, monkeypatch, scheme):
     WRITERS["a.parquet"](tmp_path / "a.parquet")
-    with MockCloud(scheme) as cloud:
-        monkeypatch.setenv("GOOGLE_BASE_URL", cloud.endpoint)
-        monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", cloud.endpoint)
+    with MockCloud(scheme, monkeypatch) as cloud:
         storage = open_storage(location(cloud.url, "url"))
         for number in range(4):  # more than a page of the listing
             storage.put(f"{number}.parquet", (tmp_path / "a.parquet").read_bytes())
