@@ -132,6 +132,10 @@ class Cases:
             settings = self._settings(logits)
             yield "sample", rowwise(lambda k, *row: k.sample(*row)[0], [logits, settings])
             yield (
+                "sample's logsumexp",
+                rowwise(lambda k, *row: k.sample(*row)[1], [logits, settings]),
+            )
+            yield (
                 "sample from float32",
                 rowwise(lambda k, x, own: k.sample(x.float(), own)[0], [logits, settings]),
             )

@@ -16,8 +16,7 @@ examples:
   %(prog)s experiment=gsm8k model=Qwen/Qwen3-0.6B limit=100
 
 common keys:
-  model, data, output, limit       a Hub id or folder; a file, folder, glob, URL or Hub dataset;
-                                   a folder, or an s3://, gs:// or az:// URL; a number of rows
+  model, data, output, limit       a Hub id or folder; files, a URL or a dataset; a folder or s3://…
   dp, tp, pp                       replicas, and each one's tensor ranks and pipeline stages
   prompt.column, prompt.template   where a row's prompt comes from
   sampling.max_tokens, .temperature, .n, .stop, .json_schema

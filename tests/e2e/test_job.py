@@ -12,6 +12,7 @@ import pytest
 
 import pipeline
 from benchmarks.instant import Instant
+from engine import EngineError
 from pipeline import export
 from pipeline import run as command
 from pipeline.base import signals
@@ -228,9 +229,9 @@ def test_empty_input_gives_one_empty_part(run, jsonl):
     ],
 )
 def test_a_bad_job_fails_before_weights_load_and_leaves_nothing(run, tmp_path, argument, message):
-    with pytest.raises(Exception, match=message) as caught:
+    with pytest.raises((JobError, EngineError), match=message):
         run(argument, output=tmp_path / "out", engine=no_weights)
-    assert caught.typename in ("JobError", "EngineError") and not (tmp_path / "out").exists()
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_row_that_the_cache_cannot_hold_stops_the_job(run, jsonl, tmp_path):

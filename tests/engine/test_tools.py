@@ -26,20 +26,28 @@ def test_selfcheck_names_each_broken_kernel_and_goes_on(tmp_path, monkeypatch):
     short = [dataclasses.replace(params, max_tokens=4) for params in steps.SETTINGS[:2]]
     monkeypatch.setattr(steps, "SETTINGS", short)
     assert failed() == []
-    logsumexp = CpuKernels.logsumexp
-    monkeypatch.setattr(CpuKernels, "logsumexp", lambda k, x: logsumexp(k, x) + 1e-5 * len(x))
+    sample = CpuKernels.sample
+
+    def spoil(error):
+        def spoilt(kernels, logits, settings):
+            tokens, logsumexp = sample(kernels, logits, settings)
+            return tokens, logsumexp + error(len(logits))
+
+        monkeypatch.setattr(CpuKernels, "sample", spoilt)
+
+    spoil(lambda rows: 1e-5 * rows)
     assert failed() == [
         "engine: batch against alone",
         "engine: whole prompts against chunks",
         "engine: drafts against none",
-        "logsumexp, float32: batch against alone",
-        "logsumexp, bfloat16: batch against alone",
+        "sample's logsumexp, float32: batch against alone",
+        "sample's logsumexp, bfloat16: batch against alone",
     ]
-    monkeypatch.setattr(CpuKernels, "logsumexp", lambda k, x: logsumexp(k, x) + 1)
+    spoil(lambda rows: 1)
     assert failed() == [
         "engine: against the reference",
-        "logsumexp, float32: against the reference",
-        "logsumexp, bfloat16: against the reference",
+        "sample's logsumexp, float32: against the reference",
+        "sample's logsumexp, bfloat16: against the reference",
     ]
 
 

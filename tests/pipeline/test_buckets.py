@@ -30,8 +30,13 @@ class Clock:
     def __init__(self):
         self.now = 0.0
         self.pauses = []
+        # Earlier tests' launches may have left some, which still try to reach their servers.
+        self._other_threads = set(threading.enumerate()) - {threading.current_thread()}
 
     def sleep(self, seconds):
+        if threading.current_thread() in self._other_threads:
+            threading.Event().wait(seconds)
+            return
         self.pauses.append(seconds)
         self.now += seconds
 
