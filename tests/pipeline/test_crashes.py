@@ -81,9 +81,11 @@ def simulation(request, tiny, jsonl, monkeypatch):
     receive, made = WorkerPool.receive, []
 
     def take_a_turn(pool, _):
+        began = made[0].now
         if pool._inbox.empty():
             SimulatedBackground.catch_up(pool, made[0].lags)
-        if pool._inbox.empty():
+        # Workers are processes of their own, so they go on while a thread waits for the bucket.
+        if pool._inbox.empty() or made[0].now > began:
             made[0].now += 0.4
             made[0].between_turns()
             for worker in pool.live:
@@ -96,8 +98,9 @@ def simulation(request, tiny, jsonl, monkeypatch):
         monkeypatch.setattr(f"pipeline.launch.{module}.Background", SimulatedBackground)
     for module in ("launch.supervisor", "store.cards", "store.buckets.retries"):
         monkeypatch.setattr(f"pipeline.{module}.monotonic", lambda: made[0].now)
-    for module in ("last_checks", "buckets.retries"):
+    for module in ("last_checks", "picker", "buckets.retries"):
         monkeypatch.setattr(f"pipeline.store.{module}.sleep", lambda seconds: made[0].wait(seconds))
+    monkeypatch.setattr("pipeline.store.buckets.retries._jitter", random.Random(0))
     files = pipeline.model.files  # with these cached, a launch takes milliseconds
     monkeypatch.setattr(files, "load_tokenizer", functools.cache(files.load_tokenizer))
     monkeypatch.setattr(files, "open_checkpoint", functools.cache(files.open_checkpoint))
