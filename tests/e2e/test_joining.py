@@ -133,13 +133,15 @@ def test_a_full_buffer_holds_back_the_input(run, s3, jsonl, outage, monkeypatch)
     def meanwhile(shards):
         try:
             wait_until(lambda: sum(refusals) > 200)
-            assert len(shards) < 20
+            assert len(shards) < 80
         finally:
             s3.down = False
 
     monkeypatch.setattr(write_buffer.WriteBuffer, "is_full", property(noted))
     outage(meanwhile)
-    output = run(*ECHO, data=jsonl(["a"] * 4000), output=s3.url, engine=Script())
+    # A worker may have asked for three windows before its first part arrives: 73 of these shards.
+    keys = [*ECHO[:2], "checkpoint.unit_rows=50"]
+    output = run(*keys, data=jsonl(["a"] * 4000), output=s3.url, engine=Script())
     assert Contents.at(output).succeeded
 
 

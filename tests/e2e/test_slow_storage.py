@@ -10,6 +10,7 @@ import pytest
 
 import pipeline
 from pipeline.launch import supervisor
+from pipeline.launch.dispatcher import ShardDispatcher
 from pipeline.prepare.job import Input
 from pipeline.store.contents import Contents
 from pipeline.store.store import Store
@@ -95,20 +96,29 @@ def test_the_heart_beats_and_a_dead_worker_is_replaced(
     assert shards_read == [0, 1]  # a dead worker's rows are not read again
 
 
-def test_a_slow_disk_holds_back_the_input(run, jsonl, tmp_path, block, shards_read):
+def test_a_slow_disk_holds_back_the_input(run, jsonl, tmp_path, block, shards_read, monkeypatch):
     output = tmp_path / "out"
+    held_back = threading.Event()
+    dispatch = ShardDispatcher.dispatch
+
+    def noted(dispatcher, live):
+        dispatch(dispatcher, live)
+        if dispatcher._buffer.is_full and dispatcher._waiting and not dispatcher._fetching:
+            held_back.set()
 
     def meanwhile(released):
-        wait_for_beats(output, 3)
+        assert held_back.wait(60)
         before = len(shards_read)
         wait_for_beats(output, 10)
-        assert len(shards_read) == before < 20
+        assert len(shards_read) == before < 80
         released.set()
 
+    monkeypatch.setattr(ShardDispatcher, "dispatch", noted)
     block(Store, "commit", 0, meanwhile)
-    keys = ["prompt.chat=false", "sampling.max_tokens=1", "checkpoint.unit_rows=200"]
+    # Parts this small fill the buffer long before the input ends, however late they arrive.
+    keys = ["prompt.chat=false", "sampling.max_tokens=1", "checkpoint.unit_rows=50"]
     run(*keys, data=jsonl(["a"] * 4000), output=output, engine=Script())
-    assert sorted(shards_read) == list(range(20))
+    assert sorted(shards_read) == list(range(80))
 
 
 class Terminated(Script):
@@ -124,7 +134,7 @@ def test_a_signal_saves_while_the_source_is_stuck(stop, jsonl, tmp_path, block):
     keys = ["sampling.max_tokens=200", "sampling.ignore_eos=true", "prompt.chat=false"]
     # The first shard fills the first window, and the second is asked for as that empties.
     keys += ["sampling.n=512", "sampling.temperature=1", "checkpoint.unit_rows=1"]
-    output = stop(*keys, data=jsonl(["a", "b"]), engine=Terminated(seconds_per_step=0.01))
+    output = stop(*keys, data=jsonl(["a", "b"]), engine=Terminated(seconds_per_step=0.1))
     assert not released.is_set() and Contents.at(output).saved_tokens() > 0
 
 

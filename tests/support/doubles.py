@@ -9,13 +9,14 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from engine import Engine, EngineClient, Numerics, die_with_parent
+from engine import Engine, Numerics, die_with_parent
 from engine.caches import CacheGroup, DeltaHeads, Heads, KvCache, StateCache
 from engine.config import Limits
 from engine.step import KEPT, Sampled
 from pipeline.launch.process import Process
 from pipeline.worker import replica
 from pipeline.worker.messages import Start
+from tests.support.stopping import CountingClient
 
 NUMERICS = Numerics("float32", "scripted", "1", "none", True)
 FULL = KvCache(Heads(1, 1, 1))
@@ -247,7 +248,7 @@ def _serve(connection, device):
     os.environ.update(device.environment())
     torch.set_num_threads(device.threads)
     die_with_parent()
-    replica.serve(connection, EngineClient())
+    replica.serve(connection, CountingClient())
 
 
 @dataclass
