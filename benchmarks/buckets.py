@@ -5,16 +5,18 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import workloads
 from benchmarks.crowd import Crowd
@@ -47,29 +49,45 @@ def write_prompts(path: Path, prompts: list[str]) -> Path:
     return path
 
 
+class Seconds(NamedTuple):
+    whole: float  # of the command
+    generating: float  # from the first row to the last part
+
+
+def timed_run(keys: list[str], output: str, cores: list[int]) -> Seconds:
+    os.sched_setaffinity(0, cores)  # of this thread, and so of the job
+    began = time.monotonic()
+    assert start("pipeline.run", keys, output).wait() == 0
+    whole = time.monotonic() - began
+    summary = Contents.at(output).launches.latest()
+    assert summary
+    return Seconds(whole, summary["generate_seconds"])
+
+
 def speed(args: argparse.Namespace) -> None:
-    """The same job on a disk, and in a bucket whose every request takes 50 ms more."""
+    """The same job on a disk, and in a bucket whose every request takes 50 ms more.
+
+    The two run at once, each on half of the cores, so that the machine's drift hits both alike.
+    """
     questions = [row["question"] for row in workloads.read_gsm8k(args.gsm8k, "test")]
-    seconds: dict[str, list[tuple[float, float]]] = {"disk": [], "bucket": []}
+    cores = sorted(os.sched_getaffinity(0))
+    half = len(cores) // 2
+    halves = [cores[:half], cores[half : 2 * half]]
     with bucket_and_folder() as (s3, folder):
         s3.latency = ADDED_SECONDS
         data = write_prompts(folder / "rows.jsonl", questions[: args.rows])
         keys = [f"model={args.model}", f"data={data}", f"sampling.max_tokens={args.max_tokens}"]
         assert start("pipeline.run", [*keys, "limit=8"], folder / "warm").wait() == 0
         for repeat in range(args.repeats):
-            places = {"disk": f"{folder}/{repeat}", "bucket": f"{s3.url}/{repeat}"}
-            for kind in sorted(places, reverse=repeat % 2 == 1):
-                began = time.monotonic()
-                assert start("pipeline.run", keys, places[kind]).wait() == 0
-                whole = time.monotonic() - began
-                summary = Contents.at(places[kind]).launches.latest()
-                assert summary
-                seconds[kind].append((whole, summary["generate_seconds"]))
-            tables = [list(Contents.at(place).records()) for place in places.values()]
+            places = [f"{folder}/{repeat}", f"{s3.url}/{repeat}"]
+            with ThreadPoolExecutor(2) as threads:
+                disk, bucket = threads.map(functools.partial(timed_run, keys), places, halves)
+            halves.reverse()
+            tables = [list(Contents.at(place).records()) for place in places]
             assert tables[0] == tables[1]
-    for index, span in enumerate(["the whole command", "first row to last part"]):
-        disk, bucket = (statistics.median(run[index] for run in seconds[kind]) for kind in seconds)
-        print(f"{span}: {disk:.1f} s on a disk, {bucket:.1f} s in a bucket, {disk / bucket:.1%}")
+            for span, on_disk, in_bucket in zip(Seconds._fields, disk, bucket, strict=True):
+                times = f"{on_disk:.1f} s on a disk, {in_bucket:.1f} s in a bucket"
+                print(f"{span}: {times}, {on_disk / in_bucket:.1%}", flush=True)
 
 
 def requests(args: argparse.Namespace) -> None:
@@ -138,7 +156,7 @@ def main() -> None:
     for command in (speed, requests):
         parsers[command].add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parsers[speed].add_argument("--gsm8k", type=Path, help="a folder of test*.jsonl")
-    parsers[speed].add_argument("--rows", type=int, default=200)
+    parsers[speed].add_argument("--rows", type=int, default=400)
     parsers[speed].add_argument("--max-tokens", type=int, default=64)
     parsers[speed].add_argument("--repeats", type=int, default=2)
     parsers[crowd].add_argument("--launches", type=int, default=1000)
