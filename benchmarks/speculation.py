@@ -1,9 +1,10 @@
 """Speculation on against off, with equal bits: `python -m benchmarks.speculation`."""
 
 import argparse
+import math
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from benchmarks.passages import PASSAGES, with_typos
 from engine import Engine, EngineConfig, Output, Request, SamplingParams, Tuning
 from engine.execution.runner import Runner
 from engine.speculation.choice import choose_speculation
+from engine.speculation.costs import MeasuredCosts
 from engine.speculation.model import ModelDrafter
 from engine.speculation.model_loading import load_draft_model
 
@@ -32,17 +34,9 @@ class Case(NamedTuple):
     speculation: str
     requests: list[Request]
     at_once: int | None = None  # the most rows in a step
-
-
-class Measurement(NamedTuple):
-    seconds: float
-    outputs: dict[tuple[Hashable, int], list[Output]]  # by request and sample
-    drafted: int
-    accepted: int
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.outputs.values()))
+    # A machine's speed drifts by more within a long run than a small loss amounts to. So the runs
+    # with and without speculation can take turns, each of about this length.
+    turn_seconds: float = math.inf
 
 
 def chats(tokenizer: Any, messages: list[str], **sampling: Any) -> list[Request]:
@@ -85,47 +79,79 @@ def workload_cases(args: argparse.Namespace) -> Iterator[Case]:
         for index, row in enumerate(sorted(jobs[name], key=lambda row: row["prompt"])):
             params = SamplingParams(row["max_tokens"], row["temperature"], row["n"])
             requests.append(Request(index, tokenizer.encode(row["prompt"]), params, (index,)))
-        yield Case(f"{name}, {args.rows} rows", args.model, "auto", requests)
+        yield Case(f"{name}, {args.rows} rows", args.model, "auto", requests, turn_seconds=0.25)
 
 
 PARTS = {"passages": passage_cases, "model": model_cases, "workloads": workload_cases}
 
 
 class Models:
-    """A case's weights, which are loaded once."""
+    """A case's weights and cache, which are loaded once for each side."""
 
-    def __init__(self, case: Case, args: argparse.Namespace) -> None:
-        tuning = Tuning(speculation=case.speculation, max_num_seqs=case.at_once)
+    def __init__(self, case: Case, args: argparse.Namespace, speculation: str) -> None:
+        self._speculation = speculation
+        tuning = Tuning(speculation=speculation, max_num_seqs=case.at_once)
         config = EngineConfig(case.model, device=args.device, dtype=args.dtype, tuning=tuning)
         self._drafter = None
         if tuning.draft_model:
             self._drafter, config = load_draft_model(config)
         self._runner = Runner(config)
 
-    def new_engine(self, speculation: str) -> Engine:
+    def new_engine(self, clock: Callable[[], float]) -> Engine:
         """It has cached no prefix, and has learnt nothing of what drafts repay."""
         drafter = ModelDrafter(self._drafter.executor) if self._drafter else None
-        return Engine(self._runner, choose_speculation(speculation, self._runner, drafter))
+        speculation = choose_speculation(self._speculation, self._runner, drafter)
+        if speculation and not drafter:  # it must not take the other side's turns for its own steps
+            speculation = speculation._replace(costs=MeasuredCosts(clock=clock))
+        return Engine(self._runner, speculation)
 
 
-def measure(engine: Engine, case: Case, args: argparse.Namespace) -> Measurement:
-    clock = CLOCKS[args.clock]
-    outputs = defaultdict(list)
-    start = clock()
-    for output in engine.generate(case.requests):
-        outputs[output.request_id, output.sample].append(output)
-    stats = engine.stats
-    return Measurement(clock() - start, dict(outputs), stats.drafted_tokens, stats.accepted_tokens)
+class Run:
+    """One pass over a case's requests, with a clock that runs only during its turns."""
+
+    def __init__(self, models: Models, case: Case, clock: Callable[[], float]) -> None:
+        self.seconds = 0.0
+        self.finished = False
+        self.outputs: dict[tuple[Hashable, int], list[Output]] = defaultdict(list)
+        self._clock = clock
+        self._turn_start = clock()
+        self._models = models
+        self._case = case
+        self._stream = self._generate()
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.outputs.values()))
+
+    def take_turn(self) -> None:
+        self._turn_start = self._clock()
+        for output in self._stream:
+            self.outputs[output.request_id, output.sample].append(output)
+            if self._clock() - self._turn_start > self._case.turn_seconds:
+                break
+        else:
+            self.finished = True
+        self.seconds = self._own_time()
+
+    def _own_time(self) -> float:
+        return self.seconds + self._clock() - self._turn_start
+
+    def _generate(self) -> Iterator[Output]:
+        engine = self._models.new_engine(self._own_time)
+        yield from engine.generate(self._case.requests)
+        self.stats = engine.stats
 
 
 def compare(case: Case, args: argparse.Namespace) -> str:
     """One line of the table. The time includes the prompts."""
-    models = Models(case, args)
-    runs: dict[str, list[Measurement]] = {case.speculation: [], "off": []}
-    order = list(runs)
+    order = [Models(case, args, speculation) for speculation in (case.speculation, "off")]
+    runs: dict[Models, list[Run]] = {models: [] for models in order}
     for _ in range(args.rounds):
-        for speculation in order:
-            runs[speculation].append(measure(models.new_engine(speculation), case, args))
+        for models in order:
+            runs[models].append(Run(models, case, CLOCKS[args.clock]))
+        latest = [runs[models][-1] for models in order]
+        while unfinished := [run for run in latest if not run.finished]:
+            min(unfinished, key=lambda run: run.seconds).take_turn()
         order.reverse()
     on, off = runs.values()
     assert all(run.outputs == off[0].outputs for run in off + on), f"{case.name} has other bits"
@@ -137,7 +163,7 @@ def compare(case: Case, args: argparse.Namespace) -> str:
         *(f"{statistics.median(r.tokens / r.seconds for r in side):.1f}" for side in (off, on)),
         f"{statistics.median(gains):.2f}",
         f"{min(gains):.2f} to {max(gains):.2f}",
-        f"{on[0].accepted:,} of {on[0].drafted:,}",
+        f"{on[0].stats.accepted_tokens:,} of {on[0].stats.drafted_tokens:,}",
     ]
     return f"| {' | '.join(cells)} |"
 
