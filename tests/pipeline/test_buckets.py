@@ -299,6 +299,30 @@ def test_credentials_are_renewed_before_they_expire(s3, keyless, file, tmp_path,
     assert asked.stat().st_size > before
 
 
+class Identity(Handler):
+    """Azure's service for a machine's tokens, each of which expires at once."""
+
+    def serve(self, body):
+        if self.server.is_down():
+            self.close_connection = True
+            return
+        self.reply(200, json.dumps({"access_token": SECRET, "expires_on": "0"}).encode())
+
+
+def test_a_token_that_expires_in_an_outage_is_waited_for(clock, monkeypatch):
+    monkeypatch.setattr(retries, "FIRST_PAUSE", 300)
+    monkeypatch.setattr(retries, "LONGEST_PAUSE", 300)
+    monkeypatch.delenv("AZURE_STORAGE_TOKEN")
+    with MockCloud("az", monkeypatch) as cloud, LoopbackServer(Identity) as identity:
+        monkeypatch.setenv("AZURE_MSI_ENDPOINT", identity.endpoint)
+        identity.is_down = lambda: False
+        bucket = open_storage(location(cloud.url, "url"))
+        bucket.put("name", b"1")
+        identity.is_down = lambda: clock.now < 3000
+        assert bucket.read("name") == b"1"
+    assert clock.now >= 3000
+
+
 class Regional(Handler):
     """Its bucket is empty, and in eu-north-1."""
 

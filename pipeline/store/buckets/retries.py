@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 # In seconds. Until the bucket has once answered, the cause is more likely a wrong setting.
 PATIENCE_AT_FIRST = {Kind.NO_ANSWER: 5, Kind.BUSY: 60}
-PATIENCE = {Kind.NO_ANSWER: 3600, Kind.BUSY: 3600, Kind.EXPIRED: 600}
+# A token cannot be renewed during an outage, and no error tells that from a login that has ended.
+PATIENCE = {Kind.NO_ANSWER: 3600, Kind.BUSY: 3600, Kind.EXPIRED: 3600}
 PATIENCE_AFTER_SIGNAL = 6  # as long as a launch that stops has for saving
 FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 8.0
