@@ -1,6 +1,7 @@
 """From Arrow's cells to the values that the same row has in JSON Lines."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +25,7 @@ class ArrowValues:
     """
 
     def __init__(self) -> None:
-        self._warned: set[str] = set()
+        self._warn_of_nulls = functools.cache(_warn_of_nulls)
 
     def rows(self, table: pa.Table, names: Sequence[str]) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = [{} for _ in range(len(table))]
@@ -69,16 +70,15 @@ class ArrowValues:
             result[field.name] = self._value(value[field.name], field.type, column, padded)
         return result
 
-    def _warn_of_nulls(self, column: str, fate: str) -> None:
-        if column not in self._warned:
-            self._warned.add(column)
-            log.warning(
-                "Warning: in the column %r, a null field cannot be told from an absent key, since "
-                "Parquet and datasets store both alike. Such nulls are %s. JSON Lines and JSON "
-                "text keep the two apart.",
-                column,
-                fate,
-            )
+
+def _warn_of_nulls(column: str, fate: str) -> None:
+    log.warning(
+        "Warning: in the column %r, a null field cannot be told from an absent key, since Parquet "
+        "and datasets store both alike. Such nulls are %s. JSON Lines and JSON text keep the two "
+        "apart.",
+        column,
+        fate,
+    )
 
 
 def _may_be_padding(value: dict, field: pa.Field) -> bool:
