@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from pipeline.base.errors import JobError
 from pipeline.base.paths import URL, local_path
-from pipeline.base.redaction import redacted
+from pipeline.base.redaction import redacted_url
 
 # pathlib turns s3://bucket into s3:/bucket, so one slash counts too.
 BUCKET_URL = re.compile(r"(s3|gs|az)://?([^/]+)(.*)", re.IGNORECASE | re.DOTALL)
@@ -57,8 +57,8 @@ def location(name: str | os.PathLike[str] | BucketUrl, what: str) -> Location:
     match = BUCKET_URL.fullmatch(text)
     if match is None:
         raise JobError(
-            f"{what} cannot be a URL of this kind: {redacted(text)}. Give a path, or a URL such as "
-            "s3://bucket/name, gs://bucket/name or az://container/name."
+            f"{what} cannot be a URL of this kind: {redacted_url(text)}. Give a path, or a URL "
+            "such as s3://bucket/name, gs://bucket/name or az://container/name."
         )
     scheme, bucket, key = match.groups()
     # Neither is shown, since it may well be a secret.

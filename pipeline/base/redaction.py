@@ -5,9 +5,11 @@ from typing import Any
 
 HIDDEN = "..."
 # No list of names could know every service's token, so a web address loses its whole query.
-WEB_QUERY = re.compile(r"""(?i)(https?://?[^\s?'"]*\?)[^\s'"]*[^\s'".,:;)]""")
+WEB_QUERY = re.compile(r"""(?i)(https?://?[^\s?"]*\?)[^\s"]*[^\s'".,:;)]""")
 # In other URLs a lone ? is a wildcard, and an @ may name a revision or a container.
 OTHER_QUERY = re.compile(r"""(\w://?[^\s?'"]*\?)[\w.%-]+=[^\s'"]*[^\s'".,:;)]""")
+# Where the URL is known to end with the text, a space or a quote does not end it.
+WHOLE_QUERY = re.compile(r"(?is)(https?://?[^?]*\?|\w://?[^?]*\?(?=[\w.%-]+=)).+")
 WEB_USER = re.compile(r"(?i)(https?://)[^\s/?]+(?=@)")
 PASSWORD = re.compile(r"(\w://)[^\s/?:@]*:(?!\d+/)[^\s?]+(?=@)")
 URL_KEYS = ("data", "fewshot.data")
@@ -20,6 +22,11 @@ def redacted(text: str) -> str:
     return text
 
 
+def redacted_url(url: str) -> str:
+    """For one name as the user gave it. A path comes back as it is."""
+    return redacted(WHOLE_QUERY.sub(rf"\1{HIDDEN}", url))
+
+
 def redacted_keys(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A job's keys, flat or in sections. A URL in a prompt is part of the job, and stays."""
     shown = dict(keys)
@@ -27,5 +34,5 @@ def redacted_keys(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, dict):
             shown[name] = redacted_keys(value, f"{prefix}{name}.")
         elif isinstance(value, str) and prefix + name in URL_KEYS:
-            shown[name] = redacted(value)
+            shown[name] = redacted_url(value)
     return shown

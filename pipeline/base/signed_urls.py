@@ -1,4 +1,4 @@
-"""What a signed URL names. To show or store one, use `redacted`, which hides more."""
+"""What a signed URL names. To show or store one, use `redacted_url`, which hides more."""
 
 import re
 from urllib.parse import unquote

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from pipeline.base.errors import JobError
-from pipeline.base.redaction import redacted
+from pipeline.base.redaction import redacted_url
 
 EXAMPLES = """\
 examples:
@@ -42,7 +42,7 @@ def parse_arguments(
     args, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         parser.error(
-            f"{redacted(unknown[0])} is no option. Settings are written KEY=VALUE, as in dp=2."
+            f"{redacted_url(unknown[0])} is no option. Settings are written KEY=VALUE, as in dp=2."
         )
     return args
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from engine import EngineError
 from pipeline.base.errors import JobError
-from pipeline.base.redaction import redacted
+from pipeline.base.redaction import redacted, redacted_url
 
 if TYPE_CHECKING:
     from pipeline.config.schema import Config
@@ -38,7 +38,7 @@ def _run_sweep(jobs: list[list[str]], run: Callable[[list[str]], None]) -> None:
     common = set(jobs[0]).intersection(*jobs)
     failed = []
     for number, job in enumerate(jobs, 1):
-        name = " ".join(redacted(argument) for argument in job if argument not in common)
+        name = " ".join(redacted_url(argument) for argument in job if argument not in common)
         print(f"Job {number} of {len(jobs)}: {name}", flush=True)
         try:
             run(job)

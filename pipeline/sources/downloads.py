@@ -13,7 +13,7 @@ from pipeline.base.drafts import replacing
 from pipeline.base.errors import JobError
 from pipeline.base.fingerprints import Fingerprints
 from pipeline.base.locations import BucketUrl
-from pipeline.base.redaction import redacted
+from pipeline.base.redaction import redacted, redacted_url
 from pipeline.base.signed_urls import without_secrets
 from pipeline.sources.bucket_files import list_bucket
 from pipeline.sources.file_systems import BadProtocol, bucket_url, has_package, list_url
@@ -49,10 +49,11 @@ def fetch_files(url: str, pinned: str | None) -> tuple[dict[Path, PurePosixPath]
         except Exception as error:  # each file system's package raises its own types
             missing = isinstance(error, FileNotFoundError) and not error.__cause__
             reason = "there is no such file" if missing else _reason(error)
+            shown = redacted_url(url)
             if missing or not latest.exists():
                 hint = "" if missing or isinstance(error, BadProtocol) else OFFLINE_HINT
-                raise JobError(f"Cannot download data={redacted(url)}: {reason}.{hint}") from None
-            log.warning("Warning: an earlier copy of %s is used, since: %s", redacted(url), reason)
+                raise JobError(f"Cannot download data={shown}: {reason}.{hint}") from None
+            log.warning("Warning: an earlier copy of %s is used, since: %s", shown, reason)
             pinned = latest.read_text()
     copies = sorted((home / pinned).glob("*/*"))
     listing = home / f"{pinned}.folders"  # a copy from format 1 has none

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from pipeline.base.errors import JobError
 from pipeline.base.locations import BUCKET_URL, location
-from pipeline.base.redaction import redacted
+from pipeline.base.redaction import redacted_url
 from pipeline.config import bundled
 from pipeline.config.schema import Config
 from pipeline.sources.compression import suffix_of
@@ -142,7 +142,7 @@ def _open_files(
         reading = Reading(config.encoding, config.csv, _asked(config, template), not given_as_rows)
         return RecordSource(files, reading, rules.readers)
     if parquet != files:
-        data = redacted(str(config.data))
+        data = redacted_url(str(config.data))
         raise JobError(f"data={data} mixes Parquet with other formats. Use a glob.")
     return ParquetSource(files, rules, [rules.partition(folder) for folder in folders.values()])
 

@@ -9,7 +9,7 @@ import xxhash
 from pipeline.base.errors import JobError
 from pipeline.base.fingerprints import BY_ETAG, is_by_etag
 from pipeline.base.locations import BUCKET_URL
-from pipeline.base.redaction import redacted
+from pipeline.base.redaction import redacted, redacted_url
 from pipeline.sources.bucket_files import BucketFile, list_bucket
 from pipeline.sources.compression import suffix_of
 from pipeline.sources.downloads import has_copy
@@ -65,7 +65,7 @@ def _list(url: str) -> Listing:
         raise JobError(str(error)) from None
     except Exception as error:  # fsspec passes on aiohttp's own types
         reason = redacted(str(error)).removesuffix(".") or type(error).__name__
-        raise JobError(f"Cannot read data={redacted(url)}: {reason}.") from None
+        raise JobError(f"Cannot read data={redacted_url(url)}: {reason}.") from None
 
 
 def _list_web(url: str) -> Listing:
@@ -81,11 +81,12 @@ def _list_web(url: str) -> Listing:
 
 def choose_files(url: str, listing: Listing) -> list[RemoteFile]:
     """The data files, for a new run."""
+    shown = redacted_url(url)
     files = {file.path: file for file in listing.files}
     if not files and not listing.left_out:
-        raise JobError(f"data matches no file: {url}.")
+        raise JobError(f"data matches no file: {shown}.")
     if {listing.root / "state.json", listing.root / "dataset_dict.json"} & files.keys():
-        raise JobError(f"{redacted(url)} is a saved dataset. Copy it to a disk, and give that.")
+        raise JobError(f"{shown} is a saved dataset. Copy it to a disk, and give that.")
     names = dict.fromkeys(files, True) | dict.fromkeys(listing.left_out, False)
     return [files[name] for name in data_files(names)]
 

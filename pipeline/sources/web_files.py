@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import requests
 
-from pipeline.base.redaction import redacted
+from pipeline.base.redaction import redacted_url
 from pipeline.sources.remote_files import Pin, RemoteFile
 from pipeline.store.buckets.failures import ObjectChanged
 from pipeline.store.buckets.retries import FIRST_WARNING, Backoff
@@ -33,7 +33,7 @@ class Unavailable(OSError):
 
 class WebFile(RemoteFile):
     def __init__(self, url: str, path: PurePosixPath, pin: Pin, session: requests.Session) -> None:
-        super().__init__(redacted(url), path, pin)
+        super().__init__(redacted_url(url), path, pin)
         self._signed_url = url
         self._session = session
 

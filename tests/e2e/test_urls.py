@@ -179,7 +179,7 @@ def test_a_run_resumes_under_a_fresh_signature_and_keeps_neither(run, site, tmp_
 
     site.down = True
     with pytest.raises(JobError, match="503") as failure:
-        read(f"{site.url}/b.txt?X-Amz-Signature=secret-three")
+        read(f"{site.url}/b c.txt?code=secret-three")
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     written = b"".join(bytes(path) + path.read_bytes() for path in files)
     assert b"secret-" not in written + f"{caplog.text}{failure.value}".encode()
