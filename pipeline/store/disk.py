@@ -161,6 +161,14 @@ class ScratchDisk(Disk):
         pass
 
 
+class PrivateDisk(Disk):
+    """For files that no other user may read."""
+
+    def create(self, name: str, data: bytes) -> None:
+        _past_stale_handles(lambda: (self.root / name).touch(0o600))
+        super().create(name, data)
+
+
 def _past_stale_handles(operation: Callable[[], Result]) -> Result:
     """NFS answers ESTALE for a file that another node has replaced or removed.
 

@@ -11,6 +11,7 @@ from pipeline.base.errors import JobError, Stopped
 from pipeline.config.schema import Config
 from pipeline.launch import devices
 from pipeline.launch.cluster import allocation
+from pipeline.launch.cluster.group_card import Contact, GroupCard
 from pipeline.launch.cluster.node_group import NodeGroup
 from pipeline.launch.cluster.placement import Offer, place
 
@@ -187,6 +188,21 @@ def test_tasks_form_node_groups_only_for_a_replica_larger_than_a_node(monkeypatc
     assert found[0].card == found[1].card != found[2].card
     with pytest.raises(JobError, match="spans 2 nodes of 4 devices each"):
         list(node_groups(3, tp=8))
+
+
+@pytest.mark.parametrize(
+    ("output", "name"), [("out", "out/_run/team-7"), ("s3://runs/out", "arriero-team-7")]
+)
+def test_only_its_user_can_read_how_to_reach_a_leader(output, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    card = GroupCard.of(Config(output=output).output_folder(), "7")
+    leader = Contact("n1", "host", 1234, "key")
+    card.write(leader)
+    assert card.wait(0) == leader
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
+    card.remove()
+    with pytest.raises(JobError, match=f"{name} did not appear"):
+        card.wait(0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ Consecutive tasks form a group. The first is the launcher, and the others lend i
 
 import contextlib
 import dataclasses
-import json
 import logging
 import math
 import os
@@ -17,15 +16,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
-from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from pipeline.base import signals
-from pipeline.base.drafts import replacing
 from pipeline.base.errors import JobError
-from pipeline.base.locations import BucketUrl, Location
 from pipeline.config.schema import Config
+from pipeline.launch.cluster.group_card import Contact, GroupCard
 from pipeline.launch.cluster.nodes import Agent, Node
 from pipeline.launch.devices import Device, assign_devices, capacity, host_name
 
@@ -47,7 +44,7 @@ class NodeGroup:
     size: int
     place: int  # of this task; 0 leads
     devices: list[Device]  # that this task brings
-    card: Path  # where the leader says how to reach it
+    card: GroupCard
     seconds: float  # to wait for the others
 
     @classmethod
@@ -73,8 +70,7 @@ class NodeGroup:
         step = [
             os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID")
         ]
-        # On disk, a node group is called a team.
-        card = _card_path(config.output_folder(), "-".join(["team", *step, str(number)]))
+        card = GroupCard.of(config.output_folder(), "-".join([*step, str(number)]))
         return cls(size, place, devices, card, config.launcher.wait_seconds)
 
     @property
@@ -97,19 +93,19 @@ class NodeGroup:
 
     def lend(self) -> None:
         """Returns if the leader has seen the run complete."""
-        card = self._read_card()
+        leader = self.card.wait(self.seconds)
         agent = Agent()
-        log.info("%s lends its devices to the replica on %s.", host_name(), card["node"])
+        log.info("%s lends its devices to the replica on %s.", host_name(), leader.node)
         # A signal reaches the leader too, which decides what follows.
         with signals.held(), contextlib.suppress(OSError, EOFError):
-            connection = Client(tuple(card["address"]), authkey=card["key"].encode())
+            connection = Client((leader.host, leader.port), authkey=leader.key.encode())
             connection.send((self.place, host_name(), self.devices))
             threading.Thread(target=_send_events, args=[agent, connection], daemon=True).start()
             while (command := connection.recv()) != FINISHED:
                 agent.obey(command)
             return
         signals.check()
-        raise JobError(f"The launch on {card['node']} ended early, or cannot be reached from here.")
+        raise JobError(f"The launch on {leader.node} ended early, or cannot be reached from here.")
 
     def _gather(self) -> list[Member]:
         """The other tasks, in the order of their places."""
@@ -126,43 +122,23 @@ class NodeGroup:
 
         listener = Listener(("0.0.0.0", 0), backlog=self.size, authkey=key.encode())
         threading.Thread(target=accept, args=[listener], daemon=True).start()
-        address = socket.gethostname(), listener.address[1]
+        host = socket.gethostname()
+        port = int(listener.address[1])
         try:
-            self._write_card({"node": host_name(), "address": address, "key": key})
+            self.card.write(Contact(host_name(), host, port, key))
             while len(members) < self.size - 1:
                 connection = arrivals.get(timeout=max(0, deadline - time.monotonic()))
                 place, name, devices = connection.recv()
                 members[place] = Member(name, devices, connection)
         except Empty:
             raise JobError(
-                f"Only {len(members) + 1} of a replica's {self.size} nodes reached {address} in "
-                f"launcher.wait_seconds={self.seconds:g}. They must be alike and share "
-                f"{self.card.parent}."
+                f"Only {len(members) + 1} of a replica's {self.size} nodes reached {host}:{port} "
+                f"in launcher.wait_seconds={self.seconds:g}. They must be alike and share "
+                f"{self.card.folder}."
             ) from None
         finally:
-            self.card.unlink(missing_ok=True)
+            self.card.remove()
         return [members[place] for place in sorted(members)]
-
-    def _write_card(self, card: dict[str, object]) -> None:
-        with replacing(self.card) as draft:
-            draft.touch(0o600)  # whoever has the key can run code as this user
-            draft.write_text(json.dumps(card))
-
-    def _read_card(self) -> dict:
-        deadline = time.monotonic() + self.seconds
-        # By listing: NFS remembers for a while that a name was missing.
-        while self.card not in self.card.parent.glob("*team-*"):
-            if time.monotonic() > deadline:
-                raise JobError(f"{self.card} did not appear. All nodes must share its folder.")
-            time.sleep(0.2)
-        return json.loads(self.card.read_text())
-
-
-def _card_path(output: Location, name: str) -> Path:
-    """Never in a bucket, which has no file modes to keep the key from its other readers."""
-    if isinstance(output, BucketUrl):
-        return Path.cwd() / f".arriero-{name}"
-    return output / "_run" / name
 
 
 def _warn_of_idle_nodes() -> None:
