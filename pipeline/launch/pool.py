@@ -149,7 +149,7 @@ class WorkerPool:
         silence, rank = max((seconds, rank) for rank, seconds in enumerate(worker.silent_seconds))
         if silence > patience * min(SILENT_SECONDS, limit):
             return worker.blame(rank, f"hung: it has not answered for {silence:.0f} s")
-        if worker.stalled_seconds > patience * limit:
+        if worker.stalled_seconds > patience * limit and not worker.awaits_image:
             waited = f"{worker.stalled_seconds:.0f} s (see launcher.stall_seconds)"
             return f"hung: it has made no progress for {waited}"
         return None

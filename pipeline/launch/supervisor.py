@@ -145,8 +145,9 @@ class Supervisor:
             case m.Lookup(hashes):
                 worker.send(m.Found(self._input.earlier.find(hashes)))
             case m.Read(path):
+                worker.awaits_image = True
                 read = partial(read_image_file, path)
-                self._image_reader.submit(read, lambda data: worker.send(m.Content(data)))
+                self._image_reader.submit(read, partial(self._send_image, worker))
             case m.Trying(group):
                 worker.trying = group
             case m.Update():
@@ -164,6 +165,11 @@ class Supervisor:
                 if not worker.stranded:  # no row takes a node down
                     self._dispatcher.bisector.accuse(worker, cause)
                 self._replace(worker, cause, excused=bool(worker.trying and worker.shards))
+
+    def _send_image(self, worker: Worker, data: bytes | str) -> None:
+        worker.awaits_image = False
+        worker.stalled_seconds = 0  # the wait was the disk's doing
+        worker.send(m.Content(data))
 
     def _keep(self, worker: Worker, update: m.Update) -> None:
         if update.stats.resumed_tokens and not worker.stats.resumed_tokens:

@@ -49,6 +49,7 @@ class Worker:
         self.shards: set[int] = set()
         self.trying: range | None = None
         self.saves_due = 0
+        self.awaits_image = False
         self.progress = 0
         self.phase = "loading"
         self.silent_seconds = [0.0] * len(self.devices)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import threading
 
 import datasets
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 
 import pipeline
 from pipeline.base.errors import JobError
+from pipeline.launch import supervisor
+from pipeline.launch.pool import WorkerPool
 from pipeline.prompts import images
 from tests.support.doubles import Script
 from tests.support.jobs import no_weights, summary
@@ -142,3 +145,28 @@ def test_a_text_model_refuses_images(run, jsonl):
     assert "takes only text" in pipeline.load(run(data=data, engine=Script())).error[0]
     with pytest.raises(JobError, match="takes only text"):
         run("prompt.images=image", data=data, engine=no_weights)
+
+
+def test_a_worker_that_waits_for_an_image_has_not_hung(run, llava, jsonl, file, monkeypatch):
+    asked, waited = threading.Event(), threading.Event()
+    hangs = WorkerPool.hangs
+
+    def slow_read(path):
+        asked.set()
+        assert waited.wait(60)
+        return images.read_image_file(path)
+
+    def hangs_after_an_hour(pool, seconds):
+        if not asked.is_set() or waited.is_set():
+            return hangs(pool, seconds)
+        pool.live[0].stalled_seconds += 3600
+        waited.set()
+        return hangs(pool, seconds)
+
+    monkeypatch.setattr(supervisor, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(supervisor, "read_image_file", slow_read)
+    monkeypatch.setattr(WorkerPool, "hangs", hangs_after_an_hour)
+    file("a.png", png(9, 5))
+    output = run(model=llava[0], data=jsonl([{"prompt": "What?", "image": "a.png"}]))
+    assert waited.is_set()
+    assert [worker["death"] for worker in summary(output)["workers"]] == [None]
