@@ -7,8 +7,8 @@ import pyarrow as pa
 from jinja2 import TemplateSyntaxError, meta
 
 from pipeline.base.errors import JobError, RowError
-from pipeline.prompts.false_text import FalseTextWarning
 from pipeline.prompts.jinja_source import require_no_randomness
+from pipeline.prompts.misread_text import MisreadTextWarning
 from pipeline.prompts.sandbox import (
     MAX_TEXT,
     BoundedSandbox,
@@ -35,7 +35,7 @@ class Template:
         # Jinja copies its globals for every row, and its ChainMap is slow to copy.
         self._template.globals = dict(self._template.globals)
         tree = self._sandbox.parse(source)
-        self._false_text = FalseTextWarning(tree, self.key, WHOLE_ROW)
+        self._misread_text = MisreadTextWarning(tree, self.key, WHOLE_ROW)
         self.variables = meta.find_undeclared_variables(tree)
 
     def check(self) -> None:
@@ -47,7 +47,7 @@ class Template:
         """`names` gives the column behind each name."""
         cells = {name: _cell(row, column) for name, column in names.items()}
         whole_row = Cells(cells)
-        self._false_text.check(whole_row)
+        self._misread_text.check(whole_row)
         variables = {WHOLE_ROW: whole_row} | cells
         if shots or SHOTS not in variables:
             variables[SHOTS] = shots

@@ -135,3 +135,25 @@ def test_the_text_false_stays_true_with_one_warning(test, text, warnings, caplog
     for _ in range(2):
         assert template.render({"flag": "FALSE"}, {"flag": "flag"}, []) == text
     assert caplog.text.count('| lower == "true" %}') == warnings
+
+
+@pytest.mark.parametrize(
+    ("test", "cell", "advice"),
+    [
+        ("x == true", "TRUE", 'x | lower == "true"'),
+        ("false == row.x", "false", 'row["x"] | lower == "true"'),
+        ("x is true", "True", 'x | lower == "true"'),
+        ("x is sameas false", "False", 'x | lower == "true"'),
+        ("x == 3", "3", "x | float"),
+        ("x in [-0.5, -2]", "-0.5", "x | float"),
+        ("x == true", False, None),
+        ("x == false", "some words", None),
+        ("x in (true, 'true')", "false", None),
+        ("x | float == 3", "4", None),
+    ],
+)
+def test_text_equals_no_boolean_or_number_and_one_warning_says_so(test, cell, advice, caplog):
+    template = Template(f"{{% if {test} %}}yes{{% endif %}}")
+    for _ in range(2):
+        assert template.render({"x": cell}, {"x": "x"}, []) == ""
+    assert [advice in message for message in caplog.messages] == ([True] if advice else [])
