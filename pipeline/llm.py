@@ -12,7 +12,7 @@ import pandas as pd
 from pipeline.api import Run, config_of, inside_a_program
 from pipeline.base.errors import JobError
 from pipeline.base.locations import BUCKET_URL
-from pipeline.config.schema import Config, Sampling, Task, flatten
+from pipeline.config.schema import DEFAULTS, Config, Sampling, Task, flatten
 from pipeline.config.validation import tasks_that_use
 from pipeline.launch.launcher import PLACEMENT_KEYS, Session
 from pipeline.model.last_opened import MODEL_KEYS
@@ -28,7 +28,7 @@ GROUP_NAMES = {"task.name": "task", "launcher.name": "launcher"}
 class LLM:
     """It takes a run's keys, and so does each call, where they hold for that call alone.
 
-    Its own keys go to each call whose task has a use for them.
+    Its own keys, and those of its recipe, go to each call whose task has a use for them.
 
     A sampling key needs no section: `temperature=0.7`. Rows are a list of strings, chats or dicts,
     a DataFrame, a Dataset or a path. A call stores its rows only under `output` or `output_root`.
@@ -78,7 +78,7 @@ class LLM:
         model = str(self._keys["model"])
         name: Any = self._keys.get("task") or usual_task(model, self._keys.get("revision"))
         # A model that pools has no other task, so a key for another is a mistake.
-        keys = self._keys if Task(name).pools else self._keys_for(name)
+        keys = self._keys if Task(name).pools else _resets_for(name) | self._keys_for(name)
         given = config_of(keys | {"task": name}, self._config_dir)
         task = given.task if given.task.pools else Task("score")
         config = Config(**{key: getattr(given, key) for key in LOADING_KEYS})
@@ -88,13 +88,15 @@ class LLM:
             self._run(job, ScratchDisk(Path(scratch, "run")))
 
     def _keys_for(self, task: str) -> dict[str, Any]:
-        keys = self._keys.items()
-        return {key: value for key, value in keys if task in (tasks_that_use(key) or [task])}
+        return {key: value for key, value in self._keys.items() if _uses(task, key)}
 
     def _call(self, rows: Any, task: str, **keys: Any) -> pd.DataFrame:
         if isinstance(rows, str) and _reads_as_a_prompt(rows):
             raise JobError("A string names a file or a dataset. Put a single prompt in a list.")
-        keys = self._keys_for(task) | _flat(keys) | {"task": task}
+        own = _flat(keys)
+        keys = self._keys_for(task) | own | {"task": task}
+        if "experiment" in self._keys and "experiment" not in own:
+            keys = _resets_for(task) | keys
         if "data" in keys:
             raise JobError("A call's rows are its first argument, so remove the key data.")
         keys["data"] = rows
@@ -110,6 +112,16 @@ class LLM:
         with self._one_at_a_time, inside_a_program():
             self._session.run(config, storage)
         return Run(config.output_folder())
+
+
+def _uses(task: str, key: str) -> bool:
+    return task in (tasks_that_use(key) or [task])
+
+
+def _resets_for(task: str) -> dict[str, Any]:
+    """The keys that undo whatever a recipe says of other tasks."""
+    unused = {key: default for key, default in DEFAULTS.items() if not _uses(task, key)}
+    return unused | {"task.name": task}
 
 
 def _reads_as_a_prompt(text: str) -> bool:

@@ -81,6 +81,18 @@ def test_its_keys_go_to_the_tasks_that_use_them(llm, tiny):
             both.choose(["x"], temperature=0.8)
 
 
+@pytest.mark.parametrize("task", ["generate", "choose"])
+def test_so_do_the_keys_of_its_recipe(llm, tiny, file, tmp_path, task):
+    choices = {"choices": ["y", "z"]}
+    recipe = {"task": {"name": task}, "sampling": SAMPLED, "prompt": choices}
+    file("conf/experiment/mine.yaml", f"# @package _global_\n{json.dumps(recipe)}")
+    with LLM(tiny, device="cpu", experiment="mine", config_dir=str(tmp_path / "conf")) as both:
+        pd.testing.assert_frame_equal(both.generate(PROMPTS), llm.generate(PROMPTS, **SAMPLED))
+        assert both.choose(["x"]).logprob[0] == llm.choose(["x"], prompt=choices).logprob[0]
+        with pytest.raises(JobError, match="needs task=generate"):
+            both.score(["x"], experiment="samples")
+
+
 def test_a_call_with_an_output_is_a_run_with_totals_of_its_own(llm, tmp_path):
     llm.generate(PROMPTS)
     rows = llm.generate(["a"], output=tmp_path / "kept", prompt={"chat": False})
