@@ -27,6 +27,10 @@ def redacted_url(url: str) -> str:
     return redacted(WHOLE_QUERY.sub(rf"\1{HIDDEN}", url))
 
 
+def was_redacted(url: str) -> bool:
+    return f"?{HIDDEN}" in url or f"://{HIDDEN}@" in url
+
+
 def redacted_keys(keys: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A job's keys, flat or in sections. A URL in a prompt is part of the job, and stays."""
     shown = dict(keys)

@@ -17,7 +17,7 @@ from pipeline.report import charts
 from pipeline.report.comparison import CHANGES, compare, job_differences
 from pipeline.report.figures import SHOWN, stats
 from pipeline.report.samples import Samples
-from pipeline.report.workers import workers_of
+from pipeline.report.workers import speculation_of, workers_of
 from pipeline.results.names import distinct_names, run_names
 from pipeline.status import in_words, status
 from pipeline.store.contents import Contents
@@ -74,6 +74,7 @@ def render_page(runs: Sequence[Contents], keys: dict[str, Any], asked: Container
         figures=stats(first.samples, asked),
         settings={k: v for k, v in runs[0].manifest.settings.items() if k not in first.sampling()},
         workers=workers_of(runs[0]),
+        speculation=speculation_of(runs[0]),
         scores=scores,
         paired=against_first(scores),
         names={str(score.path): score.name for score in scores},

@@ -7,6 +7,7 @@ from typing import Any
 
 from engine import EngineError
 from pipeline.base.errors import JobError
+from pipeline.base.redaction import was_redacted
 from pipeline.config.legacy import under_format
 from pipeline.config.validation import validate
 from pipeline.prepare.implementation import open_as_before
@@ -39,7 +40,7 @@ class Prompts:
         for sample in samples:
             if sample.record["request_hash"] == record["request_hash"]:  # so it is the same prompt
                 return sample.record["rendered_prompt"]
-        self.problem = "The stored columns do not give the same requests again."
+        self.problem = self._lost_url() or "The stored columns do not give the same requests again."
         return None
 
     @functools.cached_property
@@ -48,10 +49,20 @@ class Prompts:
         try:
             return _task_of(self._run)
         except (JobError, EngineError, OSError) as error:
-            self.problem = str(error)
+            self.problem = self._lost_url() or str(error)
             return None
         finally:
             logging.disable(logging.NOTSET)
+
+    def _lost_url(self) -> str | None:
+        """Some servers give the same file without the query, so this is asked only on failure."""
+        url = self._run.manifest.settings.get("fewshot.data")
+        if not url or not was_redacted(url):
+            return None
+        return (
+            f"They need the examples at fewshot.data={url}, but a run stores no URL's query or "
+            "password, which may be secret."
+        )
 
 
 def _task_of(run: Contents) -> Task:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.store.contents import Contents
 
@@ -16,6 +16,25 @@ class WorkerFigures:
     rows: int = 0
     tokens_per_second: float | None = None
     death: str | None = None
+
+
+class Speculation(NamedTuple):
+    mode: str  # of the first launch. It changes no result, so a later one may have had another
+    drafted: int
+    accepted: int
+
+
+def speculation_of(run: Contents) -> Speculation | None:
+    """Over the launches that have ended. None if the run generates nothing."""
+    config = run.manifest.config
+    if config["task"]["name"] != "generate":
+        return None
+    summaries = run.launches.all()
+    return Speculation(
+        mode=config["engine"].get("speculation", "off"),  # early releases had none
+        drafted=sum(summary.get("drafted_tokens", 0) for summary in summaries),
+        accepted=sum(summary.get("accepted_tokens", 0) for summary in summaries),
+    )
 
 
 def workers_of(run: Contents) -> list[WorkerFigures]:

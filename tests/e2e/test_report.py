@@ -87,6 +87,20 @@ def test_the_figures_of_the_launches_that_did_the_work_survive(run, jsonl, forma
     assert [row[-2:] for row in workers] == [["3", "unknown"], ["1", "unknown"]]
 
 
+def test_the_drafts_of_all_launches_are_added_up(run, jsonl):
+    job = {"data": jsonl(["ab" * 9, "cd" * 9]), "sampling.regex": "(abc){9}"}
+    output = run("engine.speculation=ngram", **job)
+    launches = [summary(output)]
+    (output / "part-000001.parquet").unlink()
+    launches.append(summary(run("engine.speculation=ngram", **job, output=output)))
+    assert all(launch["drafted_tokens"] for launch in launches)
+    accepted = sum(launch["accepted_tokens"] for launch in launches)
+    drafted = sum(launch["drafted_tokens"] for launch in launches)
+    page = page_of(output)
+    assert "engine.speculation=ngram" in page
+    assert f" {accepted} of {drafted} draft tokens were accepted" in page
+
+
 def test_a_stop_by_the_error_rate_is_told_until_the_run_goes_on(run, jsonl, tmp_path):
     output = tmp_path / "stopped"
     job = {"data": jsonl(["a", *[""] * 119]), "engine": Script(seconds_per_step=0.2)}

@@ -15,7 +15,9 @@ import pytest
 
 import pipeline
 from pipeline.base.errors import JobError
+from pipeline.report import write_report
 from pipeline.sources import web_files
+from pipeline.store.contents import Contents
 from tests.support.doubles import Script
 from tests.support.sources import ROWS, WRITERS, read, scanned
 
@@ -183,3 +185,12 @@ def test_a_run_resumes_under_a_fresh_signature_and_keeps_neither(run, site, tmp_
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     written = b"".join(bytes(path) + path.read_bytes() for path in files)
     assert b"secret-" not in written + f"{caplog.text}{failure.value}".encode()
+
+
+def test_the_report_says_that_it_lacks_the_query_of_the_examples(run, site, jsonl):
+    (site.folder / "shots.csv").write_text("prompt,answer\na,b\n")
+    keys = [f"fewshot.data='{site.url}/shots.csv?sheet=2'", "fewshot.n=1"]
+    output = run(*keys, "fewshot.answer_template={{ answer }}", data=jsonl(["c"]), engine=Script())
+    site.down = True
+    page = write_report(Contents.at(output)).read_text()
+    assert "shots.csv?..., but a run stores no URL" in page
