@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.sizes import cdiv
 
@@ -88,6 +88,14 @@ class CacheGroup:
 
     spec: CacheSpec
     blocks_per_slab: int = 1
+
+
+def without_windows(groups: Sequence[CacheGroup]) -> list[CacheGroup]:
+    """As they serve a prompt that is computed in one chunk, which needs all of its blocks."""
+    return [
+        replace(group, spec=KvCache(group.spec.heads)) if isinstance(group.spec, KvCache) else group
+        for group in groups
+    ]
 
 
 def slabs_for(groups: Sequence[CacheGroup], tokens: int, block_size: int, longest: int) -> int:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from engine.caches import CacheGroup, tokens_held
+from engine.caches import CacheGroup, tokens_held, without_windows
 from engine.pooling import Pooling, PoolingTask
 from engine.sizes import cdiv
 
@@ -103,7 +103,8 @@ class Limits:
 
     @property
     def cache_tokens(self) -> int:
-        return tokens_held(self.cache_groups, self.num_slabs, self.block_size, self.max_model_len)
+        groups = without_windows(self.cache_groups) if self.whole_prompts else self.cache_groups
+        return tokens_held(groups, self.num_slabs, self.block_size, self.max_model_len)
 
     # The first released names. With one cache group, a slab is a block.
 

@@ -2,7 +2,7 @@
 
 import functools
 
-from engine.caches import Heads, tokens_held
+from engine.caches import Heads, tokens_held, without_windows
 from engine.config import EngineConfig
 from engine.errors import EngineError
 from engine.execution.memory import memory_fraction, reserved_in_words
@@ -72,7 +72,9 @@ class MemoryEstimate:
         stages = [self._checkpoint.cache_specs(stage) for stage in _stages(tp, pp)]
         plan = SlabPlan(stages, self._kv_entry_bytes)
         slabs = int(left) // max(1, *map(plan.slab_bytes, stages))
-        return tokens_held(plan.groups, slabs, block_size=1, longest=self._max_model_len)
+        pooler = self._checkpoint.pooler
+        groups = without_windows(plan.groups) if pooler and pooler.whole_prompts else plan.groups
+        return tokens_held(groups, slabs, block_size=1, longest=self._max_model_len)
 
     def layouts(self, tokens: int = 0) -> str:
         """The smallest few whose cache holds a row of this length."""

@@ -122,6 +122,16 @@ class Architecture:
         return self.model_class.config_class
 
 
+def usable_positions(model: nn.Module) -> int | None:
+    """Of a model that numbers its positions from after the padding's row, as RoBERTa and MPNet do.
+    Its config counts the rows before that too."""
+    for name, table in model.named_modules():
+        padding = getattr(table, "padding_idx", None)
+        if name.endswith("embeddings.position_embeddings") and padding is not None:
+            return table.weight.shape[0] - padding - 1
+    return None
+
+
 @contextlib.contextmanager
 def blamed_on_model(action: str) -> Iterator[None]:
     """Model code raises any type, and a restart would mend none of it."""

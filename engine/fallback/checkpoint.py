@@ -56,6 +56,7 @@ class FallbackConfig:
     remote_code: bool
     trace: Trace | None  # None under `eager`
     pooler: PoolerSpec | None = None
+    usable_positions: int | None = None  # if fewer than `longest_context`
 
 
 class FallbackCheckpoint(BaseCheckpoint):
@@ -97,7 +98,9 @@ class FallbackCheckpoint(BaseCheckpoint):
                 f"max_model_len={wanted} is more than the {longest} of {self.name} under "
                 f"engine.model_impl={self.model_impl}."
             )
-        return wanted or self.usual_length(longest or DEFAULT_CONTEXT)
+        length = wanted or self.usual_length(longest or DEFAULT_CONTEXT)
+        # Lowered and not refused, so that a run which asked for its config's figure still resumes.
+        return min(length, self.model_config.usable_positions or length)
 
     def require_layout(self, tp: int, pp: int) -> None:
         if tp * pp > 1:
@@ -127,6 +130,7 @@ class FallbackCheckpoint(BaseCheckpoint):
 
     def _describe(self) -> FallbackConfig:
         architecture = self.architecture
+        from engine.fallback.architecture import usable_positions
         from engine.fallback.trial import trace_and_compare
 
         skeleton = architecture.skeleton()
@@ -141,6 +145,7 @@ class FallbackCheckpoint(BaseCheckpoint):
             weights=weights,
             remote_code=architecture.remote_code,
             trace=trace,
+            usable_positions=usable_positions(skeleton),
         )
 
     def _refuse_quantisation(self, config: EngineConfig) -> None:

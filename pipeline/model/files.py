@@ -99,6 +99,9 @@ class ModelFiles:
         self.vision = self.checkpoint.image_processor()
         self.sees_images = bool(self.vision and not self.vision.on_request)
         self.max_model_len = self.checkpoint.context_length(config.max_model_len)
+        if self.max_model_len < (config.max_model_len or 0):
+            message = "Warning: max_model_len is lowered to %d, the positions that %s can use."
+            log.warning(message, self.max_model_len, config.model)
         commit = commits.get("tokenizer") if config.tokenizer else self.checkpoint.commit
         self._tokenizer_folder, self._tokenizer_commit = fetch_tokenizer(
             config.tokenizer or config.model, commit, config.trust_remote_code, self.sees_images

@@ -181,3 +181,12 @@ def test_a_batch_file_of_embeddings(run, jsonl, embedder, tmp_path):
     for result, words in zip(results[4:], ("dimensions", "body.input", "url"), strict=True):
         assert words in result["error"]["message"]
     assert plan.main([f"model={embedder[0]}", "task=embed", f"data={data}"]) == 0
+
+
+def test_a_text_that_fills_the_usable_positions_is_planned_and_run(run, jsonl, tmp_path, caplog):
+    save_pooled(tmp_path / "mpnet", "mpnet", max_position_embeddings=32)
+    keys = [f"model={tmp_path}/mpnet", f"data={jsonl(['x' * 50])}", "task=embed", "device=cpu"]
+    keys += ["prompt.truncate=right", "max_model_len=32"]
+    assert plan.main(keys) == 0
+    assert pipeline.load(run(*keys)).prompt_tokens[0] == 30
+    assert "max_model_len is lowered to 30" in caplog.text

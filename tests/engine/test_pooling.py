@@ -7,7 +7,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from engine import CacheTooSmall, Engine, EngineConfig, EngineError, Pooling
+from engine import (
+    GIB,
+    CacheTooSmall,
+    Engine,
+    EngineConfig,
+    EngineError,
+    MemoryEstimate,
+    Pooling,
+    Tuning,
+    open_checkpoint,
+)
 from engine.execution.runner import Runner
 from tests.support.doubles import FakeCuda
 from tests.support.engines import BOTH, cache_gib, edit_weights, load, requests
@@ -83,6 +93,19 @@ def test_classifiers_match_transformers(tmp_path, family):
         return model(ids, **types if has_types else {}).logits[0]
 
     assert_close(vectors(pooling(tmp_path, "classify"), jobs), list(map(logits, jobs)))
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "usable"),
+    [("mpnet", "embed", 30), ("camembert", "classify", 31), ("electra", "embed", 32)],
+)
+def test_the_context_is_what_an_offset_leaves_of_the_positions(tmp_path, family, task, usable):
+    save_pooled(tmp_path, family, classifies=task == "classify", max_position_embeddings=32)
+    longest = dataclasses.replace(JOBS[0], prompt=[5] * usable)
+    for wanted in (None, 32):
+        engine = pooling(tmp_path, task, max_model_len=wanted)
+        assert engine.limits.max_model_len == usable
+        assert np.isfinite(vectors(engine, [longest])).all()
 
 
 def test_a_decoder_that_attends_both_ways_runs_its_own_code(tmp_path):
@@ -179,6 +202,19 @@ def test_a_whole_prompt_that_outgrows_a_windowed_cache_is_named(tmp_path):
     engine = pooling(tmp_path, pooling=Pooling("mean"), kv_cache_gib=one_window)
     with pytest.raises(CacheTooSmall):
         vectors(engine, [JOBS[6]])
+
+
+@pytest.mark.parametrize(("kind", "held"), [("mean", 64), ("last", 128)])
+def test_a_window_saves_cache_only_if_prompts_are_computed_in_chunks(tmp_path, kind, held):
+    save_pooled(tmp_path, "mistral", sliding_window=8)
+    limits = pooling(tmp_path, pooling=Pooling(kind), kernels="reference").limits
+    token_bytes = limits.slab_bytes / limits.block_size
+    tuning = Tuning("reference", kv_cache_gib=64 * token_bytes / GIB)
+    settings = {"task": "embed", "max_model_len": 128, "pooling": Pooling(kind), "tuning": tuning}
+    config = EngineConfig(str(tmp_path), dtype="float32", **settings)
+    estimated = MemoryEstimate(open_checkpoint(config), config, GIB).cache_tokens(tp=1, pp=1)
+    for tokens in (estimated, Engine.load(config).limits.cache_tokens):
+        assert min(tokens, 128) == held
 
 
 def test_an_encoder_with_one_token_type_loads_on_a_gpu(tmp_path):

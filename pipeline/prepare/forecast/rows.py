@@ -151,8 +151,13 @@ class Survey:
         scored = sum(request.most_tokens) - 1 if self._config.task.name == "score" else 0
         return len(request.prompt) + scored
 
+    def _room(self, request: Request) -> int:
+        """The tokens that it needs in the cache."""
+        answer = 0 if self._config.task.pools else max(request.most_tokens)
+        return len(request.prompt) + answer
+
     def _tokens(self, task: Task, requests: list[tuple[Request, list[int]]]) -> Iterator[str]:
-        self.longest = max(len(each.prompt) + max(each.most_tokens) for each, _ in requests)
+        self.longest = max(self._room(request) for request, _ in requests)
         lengths = [self._length(request) for request, _ in requests]
         place = "window" if self._config.prompt.rolling else "row"
         yield (
