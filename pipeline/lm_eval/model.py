@@ -106,6 +106,8 @@ class ArrieroLM(LM):
         defaults = self._config.sampling
         given = dict(normalize_gen_kwargs(gen_kwargs, defaults.max_tokens or 256))
         del given["do_sample"]  # the temperature now says it
+        if given.get("num_beams") == 1:  # which is no beam search
+            del given["num_beams"]
         given["max_tokens"] = given.pop("max_gen_toks")
         given["stop"] = [stop for stop in (*given.pop("until"), *defaults.stop) if stop]
         unknown = ", ".join(sorted(given.keys() - set(SAMPLING)))

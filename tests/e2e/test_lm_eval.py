@@ -51,6 +51,8 @@ def test_each_kind_of_request(model, tmp_path):
     prompts += requests(("One", {"until": [expected[0][2]], "max_gen_toks": 6}))
     assert ours.generate_until(prompts) == [*expected, expected[0].split(expected[0][2])[0]]
 
+    one_beam = requests(("One", {"max_gen_toks": 6, "num_beams": 1}))
+    assert ours.generate_until(one_beam) == expected[:1]
     with pytest.raises(JobError, match="asks for num_beams"):
         ours.generate_until(requests(("One", {"num_beams": 4})))
     chat = [{"role": "user", "content": "Hi"}]
@@ -80,7 +82,8 @@ def test_the_command_scores_a_task_and_resumes(model, jsonl, file, tmp_path, mon
     options += ["--apply_chat_template", "--model_args", f"pretrained={model}"]
     for tokens in (8, 0):
         assert command.main(options) == 0
-        assert "|quiz" in capsys.readouterr().out
+        table = capsys.readouterr().out
+        assert "|quiz" in table and "Metric" in table
         (output,) = tmp_path.glob("outputs/lm_eval/model-*")
         assert summary(output)["completion_tokens"] == tokens
 
