@@ -85,12 +85,15 @@ class MeasuredCosts(Costs):
         sizes = np.log([1, *(time.size / decodes for time in known)])
         slowdowns = np.log([1, *(max(1, time.seconds / self._plain_seconds) for time in known)])
         slowdowns = np.minimum.accumulate(slowdowns[::-1])[::-1]  # fewer tokens are never slower
-        growth = np.clip(slowdowns[-1] / sizes[-1], LEAST_GROWTH, 1) if known else LEAST_GROWTH
         wanted = np.log1p(drafts / decodes)
+        within = np.interp(wanted, sizes, slowdowns)
+
+        # Beyond the largest of them, time grows hopefully for a stretch, and then in proportion.
         largest = known[-1].size if known else decodes
+        growth = np.clip(slowdowns[-1] / sizes[-1], LEAST_GROWTH, 1) if known else LEAST_GROWTH
         beyond = np.maximum(wanted - sizes[-1], 0)
         trial = np.minimum(beyond, np.log1p(TRIAL_SHARE + DEEPEST / largest))
-        return np.exp(np.interp(wanted, sizes, slowdowns) + growth * trial + (beyond - trial))
+        return np.exp(within + growth * trial + (beyond - trial))
 
     def drafted(self, saved_steps: float, acceptance: float | None) -> None:
         seconds = self._clock() - self._draft_start

@@ -1,6 +1,6 @@
 """Where drafts come from. A wrong draft costs time, and can never change a result."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple, Protocol
 
 from engine.scheduling.sequence import Sequence
@@ -30,3 +30,13 @@ class Drafter(Protocol):
 
         This is called for every sequence, even one that was never drafted for.
         """
+
+
+def count_right(guesses: Iterable[int], tokens: Iterable[int]) -> int:
+    """How many guesses match, up to the first that does not, or that has no token yet."""
+    count = 0
+    for guess, token in zip(guesses, tokens, strict=False):
+        if guess != token:
+            break
+        count += 1
+    return count

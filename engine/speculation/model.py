@@ -13,7 +13,7 @@ import numpy as np
 from engine.scheduling.cache_manager import CacheManager
 from engine.scheduling.sequence import Sequence, make_sequences
 from engine.speculation.costs import DEEPEST
-from engine.speculation.drafter import NO_DRAFT, Draft
+from engine.speculation.drafter import NO_DRAFT, Draft, count_right
 from engine.speculation.model_costs import ModelCosts
 from engine.step import Executor, NewRequest, Step
 
@@ -43,11 +43,7 @@ class Follower:
         own = self.sequence
         confirmed = self.confirmed
         news = target.tokens[confirmed:]
-        agreed = confirmed
-        for guess, token in zip(self.draft.tokens, news, strict=False):
-            if guess != token:
-                break
-            agreed += 1
+        agreed = confirmed + count_right(self.draft.tokens, news)
         own.tokens[confirmed:] = news
         own.computed = min(own.computed, agreed, len(own.tokens) - 1)
         self.draft = Draft([], [])
@@ -96,29 +92,33 @@ class ModelDrafter:
 
     def _draft(self, wanted: dict[Sequence, int]) -> dict[Sequence, Draft]:
         self._step = Step()
-        followers = {target: self._prepare(target, count) for target, count in wanted.items()}
-        drafting = [follower for follower in followers.values() if follower]
+        followers = {}
+        for target, count in wanted.items():
+            if follower := self._prepare(target, count):
+                followers[target] = follower
+            else:
+                self.forget(target)
+
+        drafting = list(followers.values())
         while drafting:
             results = self._sample([follower.sequence for follower in drafting])
             for follower, (token, logprob) in zip(drafting, results, strict=True):
                 follower.append(token, logprob)
             drafting = [follower for follower in drafting if follower.drafting]
-        return {target: follower.draft for target, follower in followers.items() if follower}
+        return {target: follower.draft for target, follower in followers.items()}
 
     def _prepare(self, target: Sequence, count: int) -> Follower | None:
         """Its follower, with the blocks for a draft of so many tokens. None if it cannot be had."""
         end = min(len(target.tokens) + count, self._limits.max_model_len)
-        follower = None
-        if end > len(target.tokens):
-            follower = self._followers.get(target) or self._admit(target)
+        if end <= len(target.tokens):  # the draft model's context is shorter
+            return None
+        follower = self._followers.get(target) or self._admit(target)
         if not follower or not self._knows(target.tokens[follower.confirmed :]):
-            self.forget(target)
             return None
 
         follower.restart(target, end)
         own = follower.sequence
         if not self._caches.extend(own, end - 1, self._step):  # its last token is only drawn
-            self.forget(target)
             return None
         # Followers are computed in the order in which they come here, so later ones can share it.
         self._caches.publish(own, own.computed, own.prompt_length)
@@ -138,7 +138,8 @@ class ModelDrafter:
         if not self._knows([*target.tokens, *target.stop_tokens, *biased]):
             return None
         (own,) = make_sequences(request, self._limits, salt=b"")
-        hit = self._caches.lookup(own.block_hashes[: own.max_hit_length // self._limits.block_size])
+        most_blocks = own.max_hit_length // self._limits.block_size
+        hit = self._caches.lookup(own.block_hashes[:most_blocks])
         if self._caches.allocate(own, hit, spare=len(self._followers)) is None:
             return None
         own.slot = self._free_slots.pop()

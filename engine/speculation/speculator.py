@@ -39,6 +39,9 @@ class Candidate(NamedTuple):
     tokens: list[int]
     chances: list[float]  # that each is accepted. They never rise
 
+    def first(self, count: int) -> "Candidate":
+        return Candidate(self.tokens[:count], self.chances[:count])
+
 
 class Speculator:
     def __init__(self, scheduler: Scheduler, speculation: Speculation) -> None:
@@ -82,25 +85,29 @@ class Speculator:
         step = builder.step
         only_decodes = not builder.chunked and not step.new_requests
         drafts = len(step.draft_chunks)
-        self._costs.step_ended(len(step.tokens) - drafts if only_decodes else 0, drafts)
-        return verification.accept(recipients, sampled) if verification else (recipients, sampled)
+        decodes = len(step.tokens) - drafts if only_decodes else 0
+        self._costs.step_ended(decodes, drafts)
+        if verification:
+            return verification.accept(recipients, sampled)
+        return recipients, sampled
 
     def _candidates(self, step: Step, depth: int) -> list[Candidate]:
         """One for each decode. A drafter knows only the tokens on the host, so it has to guess
         those in flight too."""
         sequences = self._scheduler.decodes.sequences(step.slots)
-        in_flight = []
+        firsts = []  # in each draft, the first token that is not in flight
         most = []
         for sequence, position in zip(sequences, step.starts, strict=True):
             self._acceptance.judge(sequence)
-            in_flight.append(position + 1 - len(sequence.tokens))
+            in_flight = position + 1 - len(sequence.tokens)
             # The decode draws one token, and each draft token one more.
             room = sequence.max_length - (position + 2)
-            most.append(in_flight[-1] + min(depth, room))
+            firsts.append(in_flight)
+            most.append(in_flight + min(depth, room))
 
         candidates = []
         drafts = self._drafter.draft(sequences, most)
-        for sequence, draft, first, end in zip(sequences, drafts, in_flight, most, strict=True):
+        for sequence, draft, first, end in zip(sequences, drafts, firsts, most, strict=True):
             self._acceptance.remember(sequence, draft)
             chances = self._acceptance.chances(draft, LEAST_CHANCE)[first:end]
             tokens = self._computable(sequence, draft.tokens[first : first + len(chances)])
@@ -131,13 +138,17 @@ class Speculator:
 
         owners = np.arange(decodes).repeat([len(each.tokens) for each in candidates])
         counts = np.bincount(owners[order[: best + 1]], minlength=decodes).tolist()
-        chosen = list(zip(candidates, counts, strict=True))
-        # A draft that is not accepted whole has exactly one token that is found wrong.
-        accepted = chances[order[: best + 1]].sum()
-        rejected = sum(1 - each.chances[count - 1] for each, count in chosen if count)
-        self._costs.drafted(gains[best] - slowdowns[best], accepted / (accepted + rejected))
-        return [each.tokens[:count] for each, count in chosen]
+        chosen = list(map(Candidate.first, candidates, counts))
+        self._costs.drafted(gains[best] - slowdowns[best], _expected_acceptance(chosen))
+        return [each.tokens for each in chosen]
 
     def _forget(self, sequence: Sequence) -> None:
         self._acceptance.judge(sequence)
         self._drafter.forget(sequence)
+
+
+def _expected_acceptance(drafts: list[Candidate]) -> float:
+    """A draft that is not accepted whole has exactly one token that is found wrong."""
+    accepted = sum(sum(each.chances) for each in drafts)
+    rejected = sum(1 - each.chances[-1] for each in drafts if each.chances)
+    return accepted / (accepted + rejected)

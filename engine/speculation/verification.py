@@ -11,17 +11,17 @@ from engine.scheduling.builder import StepBuilder
 from engine.scheduling.decodes import Recipients
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
-from engine.step import Sampled, Step
+from engine.speculation.drafter import count_right
+from engine.step import Sampled
 
 
 class Verification:
     def __init__(self, scheduler: Scheduler, builder: StepBuilder, drafts: list[list[int]]) -> None:
         """The step has only decodes so far. There is a draft, perhaps empty, for each of them."""
         self._scheduler = scheduler
-        self._step = step = builder.step
-        self._sequences = scheduler.decodes.sequences(step.slots)
-        decodes = zip(self._sequences, step.starts, drafts, strict=True)
-        self._drafts = [self._reserve(*decode, step) for decode in decodes]
+        self._step = builder.step
+        self._sequences = scheduler.decodes.sequences(self._step.slots)
+        self._drafts = list(map(self._reserve, self._sequences, self._step.starts, drafts))
         builder.add_drafts(self._drafts)
 
     def accept(self, recipients: Recipients, sampled: Sampled) -> tuple[Recipients, Sampled]:
@@ -35,7 +35,7 @@ class Verification:
         first = 0  # the decodes' results come first, each followed by those of its draft
         for sequence, draft in zip(self._sequences, self._drafts, strict=True):
             if draft:
-                accepted = _agreeing(draft, drawn[first : first + len(draft)])
+                accepted = count_right(draft, drawn[first : first + len(draft)])
                 last = first + accepted
                 is_kept[last + 1 : first + len(draft) + 1] = False
                 length = self._step.starts[last] + 2  # with the token drawn after that position
@@ -53,17 +53,16 @@ class Verification:
             Sampled(tokens[kept], logprobs[kept], [sampled.top_logprobs[entry] for entry in kept]),
         )
 
-    def _reserve(
-        self, sequence: Sequence, position: int, draft: list[int], step: Step
-    ) -> list[int]:
+    def _reserve(self, sequence: Sequence, position: int, draft: list[int]) -> list[int]:
         """Returns the part of a draft that has blocks. Nothing is preempted for a guess."""
         if not draft:
             return draft
         sequence.computed = position  # its windows slide only this far, so it can roll back
-        if self._scheduler.caches.extend(sequence, position + 1 + len(draft), step):
+        if self._scheduler.caches.extend(sequence, position + 1 + len(draft), self._step):
             return draft
         block_size = self._scheduler.limits.block_size
-        return draft[: block_size - 1 - position % block_size]
+        left_in_block = block_size - 1 - position % block_size
+        return draft[:left_in_block]
 
     def _move_on(self, sequence: Sequence, length: int, last_token: int) -> None:
         """Rejected tokens leave entries in its last block, which the true ones will overwrite."""
@@ -72,11 +71,3 @@ class Verification:
             self._scheduler.caches.shrink(sequence, length - 1)
         else:  # it ended or was preempted while the step was in flight
             sequence.length = length
-
-
-def _agreeing(draft: list[int], drawn: list[int]) -> int:
-    """The length of their common beginning."""
-    for count, (guess, token) in enumerate(zip(draft, drawn, strict=True)):
-        if guess != token:
-            return count
-    return len(draft)
