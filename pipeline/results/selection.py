@@ -3,12 +3,13 @@
 import itertools
 import json
 import logging
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from pipeline.base.errors import JobError, RowError
+from pipeline.base.tables import take_rows
 from pipeline.prompts.expressions import Expression, as_number
 from pipeline.store.view import View
 
@@ -49,7 +50,7 @@ class Selection:
     ) -> Iterator[pa.Table]:
         start = 0
         for table in self._view.tables(columns):
-            yield _kept(table, (start + at in positions for at in range(len(table))))
+            yield take_rows(table, (at for at in range(len(table)) if start + at in positions))
             start += len(table)
 
     def _filtered(self, columns: Sequence[str]) -> Iterator[pa.Table]:
@@ -57,9 +58,9 @@ class Selection:
         count = 0
         for table in self._view.tables([*self._needed.union(columns)]):
             rows = self._view.rows(table.select([*self._needed]))
-            kept = _kept(table.select(columns), map(self._is_wanted, rows))
-            count += len(kept)
-            yield kept
+            wanted = [at for at, row in enumerate(rows) if self._is_wanted(row)]
+            count += len(wanted)
+            yield take_rows(table.select(columns), wanted)
         if not count:
             log.warning(NO_ROW)
 
@@ -93,7 +94,8 @@ class Selection:
             log.warning(
                 "Warning: %s of %s groups are left out, since --best gives none of their rows a "
                 "number.",
-                *(f"{len(groups) - len(best):,}", f"{len(groups):,}"),
+                f"{len(groups) - len(best):,}",
+                f"{len(groups):,}",
             )
         return {position for _, position in best.values()}
 
@@ -110,15 +112,3 @@ class Selection:
         except RowError as error:
             index = row[self._view.names["row_index"]]
             raise JobError(f"At row {index}, {error.message}.") from None
-
-
-def _kept(table: pa.Table, flags: Iterable[bool]) -> pa.Table:
-    """By slices, since `take` does not know every type."""
-    pieces = [table.slice(0, 0)]
-    start = 0
-    for is_kept, stretch in itertools.groupby(flags):
-        length = len(list(stretch))
-        if is_kept:
-            pieces.append(table.slice(start, length))
-        start += length
-    return pa.concat_tables(pieces).combine_chunks()

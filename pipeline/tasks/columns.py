@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.base.errors import JobError
+from pipeline.base.tables import take_rows
 from pipeline.config.schema import Config
 from pipeline.parsing.typed_json import TypedJson
 from pipeline.sources.source import Columns
@@ -105,9 +106,8 @@ class OutputColumns:
     def table(self, records: list[dict[str, Any]], inputs: pa.Table, first_row: int) -> pa.Table:
         """The records, in order, each beside its row of `inputs`."""
         offsets = [record["row_index"] - first_row for record in records]
-        if offsets != list(range(len(inputs))):  # by slices, since `take` does not know every type
-            rows = [inputs.slice(offset, 1) for offset in offsets]
-            inputs = pa.concat_tables(rows or [inputs.slice(0, 0)]).combine_chunks()
+        if offsets != list(range(len(inputs))):
+            inputs = take_rows(inputs, offsets)
         arrays = [
             inputs[self.carried[field.name]]
             if field.name in self.carried
