@@ -14,9 +14,8 @@ from tqdm import tqdm
 
 from pipeline.base.errors import JobError
 from pipeline.base.fingerprints import Fingerprints, is_by_etag
-from pipeline.base.redaction import redacted_keys
 from pipeline.config.legacy import under_format
-from pipeline.config.schema import DEFAULTS, Config
+from pipeline.config.schema import Config
 from pipeline.environment.process import find_function
 from pipeline.model.advice import advise
 from pipeline.model.files import ModelFiles
@@ -33,6 +32,7 @@ from pipeline.prepare.job import (
     wanted_columns,
 )
 from pipeline.prepare.reuse import EarlierRuns
+from pipeline.prepare.same_job import pinned_commits, require_same_job
 from pipeline.prepare.turns import require_turns_possible
 from pipeline.prompts.fewshot import open_examples
 from pipeline.prompts.plan import PromptPlan, read_template
@@ -55,15 +55,6 @@ from pipeline.tasks.settings import worst_case
 
 log = logging.getLogger(__name__)
 
-# These keys only say where something is. Its fingerprint is compared instead, so it may move.
-LOCATIONS = {
-    "model": ("model", "revision"),
-    "tokenizer": ("tokenizer", "model", "revision"),
-    "adapter": ("adapter",),
-    "fewshot": ("fewshot.data", "data", "data_revision"),
-    "data": ("data", "data_revision"),
-    "prompt.template": ("prompt.template", "prompt.template_file"),
-}
 FIRST_ROWS = 512  # as many as a worker admits at first
 PACKAGES = ("arriero", "torch", "transformers", "tokenizers", "pyarrow")
 
@@ -95,7 +86,7 @@ class Preparation:
         if self._manifest:
             config = under_format(config, self._manifest.format_version)
         self._config = config
-        self._commits = _pinned(config, self._manifest) if self._manifest else {}
+        self._commits = pinned_commits(config, self._manifest) if self._manifest else {}
         self._template = read_template(config.prompt)
         known_files = self._manifest.files if self._manifest else {}
         self._source = open_source(config, self._template, self._commits.get("data"), known_files)
@@ -130,7 +121,7 @@ class Preparation:
             dtype = files.checkpoint.resolve_dtype(config.dtype, device, capability)
             ours = self._new_manifest(files, scan, prompts, outputs, dtype, fingerprints, hashes)
             manifest = publish_manifest(self._storage, ours)  # a peer's may win
-        self._require_same(manifest, config, fingerprints)
+        require_same_job(config, fingerprints, manifest, self._storage.root)
         if self._turns_eager:
             self._storage.publish(TURNED_EAGER, b"")
         if manifest.rows:
@@ -151,7 +142,7 @@ class Preparation:
     def _reopen(self, manifest: Manifest) -> tuple[ModelFiles, Scan]:
         """A resume takes the scan's results from the manifest."""
         # First, since a changed setting may be why a column is not found.
-        self._require_same(manifest, self._config, {})
+        require_same_job(self._config, {}, manifest, self._storage.root)
         files = implementation.open_as_before(self._config, self._commits, manifest, self._storage)
         return files, Scan(_inputs(manifest), manifest.cuts, size=0)
 
@@ -250,32 +241,6 @@ class Preparation:
         if problem := too_many_errors(codes, count, config.max_error_rate, example):
             raise JobError(problem)
 
-    def _require_same(
-        self, manifest: Manifest, config: Config, fingerprints: dict[str, Any]
-    ) -> None:
-        old = DEFAULTS | manifest.settings
-        new = DEFAULTS | config.settings()
-        located = {key for keys in LOCATIONS.values() for key in keys}
-        changes = [
-            f"{key} was {old[key]!r} and is now {new.get(key)!r}"
-            for key in old
-            if key not in located and old[key] != new.get(key)
-        ]
-        if (model_impl := config.engine.model_impl) not in ("auto", manifest.model_impl):
-            changes.append(f"engine.model_impl was {manifest.model_impl} and is now {model_impl}")
-        changes += [
-            _other_content(name, manifest, fingerprints)
-            for name, fingerprint in fingerprints.items()
-            if fingerprint != manifest.fingerprints.get(name)
-        ]
-        if changes:
-            reuse = f"; reuse=[{self._storage.root}] then copies the results that still apply"
-            raise JobError(
-                f"{self._storage.root} holds a different job: {'; '.join(changes)}. Nothing was "
-                "changed. Undo the difference to resume it, or choose another output"
-                + ("." if config.prompt.has_turns else f"{reuse}.")
-            )
-
 
 @functools.cache
 def _versions() -> dict[str, str]:
@@ -284,22 +249,3 @@ def _versions() -> dict[str, str]:
 
 def _inputs(manifest: Manifest) -> Columns:
     return Columns(manifest.input_schema, frozenset(manifest.json_columns))
-
-
-def _other_content(name: str, manifest: Manifest, fingerprints: dict[str, Any]) -> str:
-    was_streamed = name == "data" and is_by_etag(manifest.fingerprints[name])
-    if was_streamed and not is_by_etag(fingerprints[name]):
-        before = manifest.settings["data"]
-        return f"data was streamed from {before}, and a copy cannot be checked against its ETags"
-    return f"{name} has other content than before"
-
-
-def _pinned(config: Config, manifest: Manifest) -> dict[str, str]:
-    """The commits that the run began with, for whatever is still named in the same way."""
-    now = config.settings()
-    before = redacted_keys(manifest.settings)  # an earlier release stored a URL whole
-    return {
-        name: commit
-        for name, commit in manifest.commits.items()
-        if all(now.get(key) == before.get(key) for key in LOCATIONS[name])
-    }
