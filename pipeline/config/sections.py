@@ -17,6 +17,7 @@ from pipeline.config.logit_bias import biases_in
 GRADER_NAMES = ("number", "math", "exact", "choice", "regex", "perplexity", "mean")
 FUNCTION = re.compile(r"\w+(\.\w+)*:\w+")
 OF_THE_JOB = ("from_columns", "defaults")  # the sampling keys that no row can have
+GRAMMARS = ("json_schema", "regex")
 TAB = {"tab": "\t", "\\t": "\t"}
 
 
@@ -140,8 +141,21 @@ class Sampling(SamplingParams):
         after = self.grammar_after_reasoning and self.has_grammar
         return after or self.thinking_budget is not None
 
+    @property
+    def grammar_binds_all(self) -> bool:
+        """Whether the completion is the answer from its first token, whatever the prompt opens."""
+        may_reason_first = self.may_set("grammar_after_reasoning", "thinking_budget")
+        return self.may_set(*GRAMMARS) and not may_reason_first
+
+    def may_set(self, *names: str) -> bool:
+        """Whether any of these settings is given, or comes from a column."""
+        return any(
+            name in self.from_columns or getattr(self, name) != getattr(Sampling, name)
+            for name in names
+        )
+
     def _check_grammar(self) -> None:
-        grammars = [name for name in ("json_schema", "regex") if getattr(self, name) is not None]
+        grammars = [name for name in GRAMMARS if getattr(self, name) is not None]
         if not grammars:
             return
         grammar, *conflicts = grammars

@@ -11,7 +11,8 @@ from pipeline.base.errors import JobError
 from pipeline.base.json_text import is_unicode
 from pipeline.base.paths import local_path
 from pipeline.config.keys import unknown_key
-from pipeline.config.schema import DEFAULTS, SCHEMA, Config, Eval, flatten
+from pipeline.config.schema import DEFAULTS, SCHEMA, Config, flatten
+from pipeline.config.sections import Eval, Sampling
 
 TASK_KEYS = {
     "prompt.continuation_column": ("score", "classify"),
@@ -85,6 +86,11 @@ def validate_eval(keys: dict[str, Any]) -> Eval:
         return _adapter(Eval).validate_python(keys)
     except ValidationError as error:
         raise JobError(describe(error, "eval.")) from None
+
+
+def stored_sampling(config: dict[str, Any]) -> Sampling:
+    """From the keys in a run's manifest, which were valid when it began."""
+    return _adapter(Sampling).validate_python(config["sampling"])
 
 
 def _with_speculation_named(tree: dict[str, Any]) -> dict[str, Any]:

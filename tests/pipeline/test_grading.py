@@ -14,7 +14,7 @@ import pytest
 from scipy import stats
 
 from pipeline.base.errors import JobError, RowError
-from pipeline.config.sections import GRADER_NAMES, Eval
+from pipeline.config.sections import GRADER_NAMES, Eval, Sampling
 from pipeline.grading.graders import GRADERS
 from pipeline.grading.grades import Grading
 from pipeline.grading.intervals import ExponentialOfRatio, Proportion, Ratio
@@ -33,11 +33,11 @@ def graded(rows, gold, task="generate", choices=(), **keys):
         for index, samples in enumerate(rows)
         for number, sample in enumerate(samples)
     ]
+    prompt = {"choices": choices, "choices_column": None}
     manifest = SimpleNamespace(
-        config={"task": {"name": task}, "prompt": {"choices": choices, "choices_column": None}},
+        config={"task": {"name": task}, "prompt": prompt, "sampling": {}},
         output_schema=pa.schema(dict.fromkeys(records[0], pa.null())),
         carried={"answer": "answer"},
-        settings={},
         opens_thought=False,
     )
     return Grading(Eval(**keys), manifest).grade(lambda: records)
@@ -440,3 +440,18 @@ def test_a_faulty_expression(source, error, message):
 def test_the_gold_answer_is_shown_as_it_was_compared():
     assert graded([["3"]], "9 * 2 = 18\n#### 18", grader="number").gold[0] == "18"
     assert graded([["3"]], ["Paris.", "Lyon"], grader="exact").gold[0] == "paris or lyon"
+
+
+@pytest.mark.parametrize(
+    ("keys", "binds_all"),
+    [
+        ({}, False),
+        ({"regex": "a"}, True),
+        ({"from_columns": ("json_schema",)}, True),
+        ({"regex": "a", "thinking_budget": 0}, False),
+        ({"regex": "a", "from_columns": ("thinking_budget",)}, False),
+        ({"from_columns": ("regex",), "grammar_after_reasoning": True}, False),
+    ],
+)
+def test_a_grammar_leaves_no_room_for_a_thought_unless_it_comes_after_one(keys, binds_all):
+    assert Sampling(**keys).grammar_binds_all == binds_all
