@@ -192,7 +192,9 @@ def _resolve(
         for key, value in texts.items():
             OmegaConf.update(tree, key, value, merge=False, force_add=True)
         if save_rows:
-            tree.data = texts["data"] = _literal(save_rows(_folder_of_runs(tree)))
+            rows_file = save_rows(_folder_of_runs(tree))
+            texts["data"] = _literal(rows_file)
+            tree.data = texts["data"]
         if OmegaConf.select(tree, "sampling.defaults") == "model" and tree.model:
             _apply_model_defaults(tree, composed(*overrides, sampling_defaults=False), texts)
         keys = cast(dict[str, Any], OmegaConf.to_container(tree, resolve=True))

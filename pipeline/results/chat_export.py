@@ -54,11 +54,13 @@ class Turn:
 
 class ChatLines:
     def __init__(self, view: View, option: str, inputs: Container[str]) -> None:
-        self._turns = [Turn(text, [*view.names.values()]) for text in BETWEEN_TURNS.split(option)]
+        names = list(view.names.values())
+        self._turns = [Turn(text, names) for text in BETWEEN_TURNS.split(option)]
         said = [column for turn in self._turns for column in turn.columns]
-        reasons = dict.fromkeys(name for column in said for name in _finish_reasons(column, inputs))
-        self._finish_reasons = [name for name in reasons if name in view.schema.names]
-        self.columns = [name for turn in self._turns for name in turn.needed] + self._finish_reasons
+        possible = [name for column in said for name in _finish_reasons(column, inputs)]
+        self._finish_reasons = [name for name in dict.fromkeys(possible) if name in names]
+        needed = [name for turn in self._turns for name in turn.needed]
+        self.columns = needed + self._finish_reasons
 
     def of(self, rows: Iterable[Record], others: Sequence[str]) -> Iterator[Record]:
         """`others` are columns to write beside the messages."""
@@ -83,7 +85,8 @@ class ChatLines:
             condition = " and ".join(f"{name} == 'stop'" for name in self._finish_reasons)
             log.warning(
                 'Warning: %s chats have an answer that was cut off. --where "%s" leaves them out.',
-                *(f"{cut_off:,}", condition),
+                f"{cut_off:,}",
+                condition,
             )
 
 
