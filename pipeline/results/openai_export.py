@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.parsing.answers import Answer, openai_calls, parse_answer
+from pipeline.parsing.answers import NO_CALLS, Answer, openai_calls, parse_answer
 from pipeline.parsing.reasoning import THINK
 from pipeline.prompts.openai_batch import body_of, is_chat, is_embedding, offer_of
 
@@ -87,13 +87,17 @@ def _answer(sample: Record, parse: Sequence[str]) -> Answer:
     if "tool_calls" in parse:
         return Answer(sample["reasoning"], sample["content"], sample["tool_calls"])
     text = sample["completion"]
-    if sample.get("body") and (offer := offer_of(sample)).tools:
-        answer = parse_answer(text, THINK if THINK.end in text else None, offer)
-        if answer.tool_calls:
-            return answer
+    stored = Answer(None, text, None)
+    # Each line has its own switches, so only `parse` saw whether its prompt began the reasoning.
+    has_thought = THINK.end in text
     if "reasoning" in parse:
-        return Answer(sample["reasoning"], sample["content"], None)
-    return Answer(None, text, None)
+        stored = Answer(sample["reasoning"], sample["content"], None)
+        has_thought = has_thought and stored.reasoning is not None
+    offer = offer_of(sample) if sample.get("body") else NO_CALLS
+    if not offer.tools or stored.content is None:  # a call in unfinished reasoning is only a plan
+        return stored
+    answer = parse_answer(text, THINK if has_thought else None, offer)
+    return answer if answer.tool_calls else stored
 
 
 def _message(sample: Record, answer: Answer) -> Record:

@@ -166,6 +166,23 @@ def test_a_batch_export_has_calls_and_reasoning(run, jsonl, file, tmp_path, pars
     assert found["none"].message.content.startswith("<think>" if parse == "[]" else CALL)
 
 
+@pytest.mark.parametrize(
+    ("opening", "text", "calls"),
+    [
+        ("<think>", f"I might {CALL}", 0),
+        ("<think>", f"I might {CALL}</think>{CALL}", 1),
+        ("", CALL.replace("true", '"</think>"'), 1),
+    ],
+)
+def test_a_batch_export_takes_calls_only_from_the_parsed_answer(
+    run, jsonl, file, tmp_path, opening, text, calls
+):
+    template = file("t.jinja", WITH_TOOLS + "{{ messages[0].content }}" + opening)
+    keys = [f"prompt.chat_template={template}", "parse=reasoning", "sampling.max_tokens=200"]
+    output = run(*keys, data=jsonl([line("a", tools=[TOOL])]), engine=says(text))
+    assert len(messages(output, tmp_path)["a"].message.tool_calls or ()) == calls
+
+
 def test_a_row_with_its_own_schema_is_told_that_json_keeps_the_jobs_type(run, jsonl, caplog):
     keys = ["parse=[json]", 'sampling.json_schema={"type": "integer"}']
     data = jsonl([{"prompt": "a", "json_schema": '{"type": "boolean"}'}])
