@@ -27,9 +27,12 @@ class ViewWithFields(View):
 
     def include(self, name: str) -> str:
         """The name of the column that `--columns` means. A field becomes one."""
-        known = untyped_columns(self.schema.names)
-        if "." not in name or match_column(name, self.schema.names):
+        stored = list(self.names.values())
+        known = untyped_columns(stored)
+        if "." not in name or match_column(name, stored):
             return known.find(name, "--columns")
+        if name in self.fields:
+            return name
         column, *path = name.split(".")
         column = known.find(column, "--columns")
         no_rows = pa.chunked_array([], self.schema.field(column).type)

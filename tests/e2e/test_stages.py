@@ -221,6 +221,9 @@ def test_an_export_takes_fields_and_instructions(run, jsonl, capsys, caplog):
     assert exported(output, "a.jsonl", *fields, "--where", "reply.n == 1") == expected
     assert pq.read_table(exported(output, "a.parquet", *fields)).to_pylist() == expected
 
+    alike = exported(output, "a.jsonl", "--columns", "reply.K,reply.k,reply.k")
+    assert alike == [{"reply.K": None, "reply.k": "x"}]
+
     chat = """system="Be brief, please.",user="Say: " ~ row['the text'],assistant=reply.k"""
     (line,) = exported(output, "b.jsonl", "--chat", chat)
     assert [turn["content"] for turn in line["messages"]] == ["Be brief, please.", "Say: b", "x"]
