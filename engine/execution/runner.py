@@ -116,7 +116,7 @@ class Runner:
     def _compute(self, step: Step, chunks: inputs.Chunks, rows: np.ndarray) -> Tensor | None:
         """The last stage gets the hidden states of these rows. The others hand theirs on."""
         self.forward.update(step)
-        self.forward.memory.copy(step.copies_before)  # only forks and recurrent states have copies
+        self.forward.memory.copy(step.copies_before)
         hidden = self.forward.run(step, chunks, rows) if step.tokens else None
         self.forward.memory.copy(step.copies_after)
         if hidden is not None and not self.ranks.parallel.last:

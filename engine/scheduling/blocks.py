@@ -65,6 +65,7 @@ class BlockPool:
     """The blocks of one cache group, each of which fills a slab."""
 
     def __init__(self, slabs: SlabPool) -> None:
+        self.fresh: set[int] = set()  # published by the step that is being scheduled
         self._slabs = slabs
         self._holders: dict[int, int] = {}  # a count for each block that is held
         self._by_hash: dict[bytes, int] = {}
@@ -78,6 +79,7 @@ class BlockPool:
     def publish(self, block: int, block_hash: bytes) -> None:
         if self._by_hash.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
+            self.fresh.add(block)
 
     def slabs_for(self, count: int) -> int:
         """The free slabs that taking so many blocks would use up."""

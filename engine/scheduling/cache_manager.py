@@ -1,7 +1,7 @@
 """Gives sequences their blocks in every cache group, or in none.
 
 A model with full attention alone has one group, in which a slab is a block. It takes no snapshots,
-and copies a block only for a fork.
+and copies a block only for a fork or a partial hit.
 """
 
 from typing import NamedTuple
@@ -38,6 +38,11 @@ class CacheManager:
         blocks = max(set.intersection(*hits), default=0)
         tables = [kind.lookup(block_hashes[:blocks]) for kind in self.kinds]
         return Prefix(blocks * self._block_size, tables)
+
+    def still_computing(self, prefix: Prefix) -> bool:
+        """Whether the step that is being scheduled is the one to fill its last block."""
+        pairs = zip(self.kinds, prefix.tables, strict=True)
+        return any(table.blocks[-1] in kind.pool.fresh for kind, table in pairs)
 
     def hold(self, prefix: Prefix) -> None:
         for kind, table in zip(self.kinds, prefix.tables, strict=True):
@@ -86,11 +91,12 @@ class CacheManager:
     def copy_before(self, copies: list[BlockCopy], step: Step) -> bool:
         """Returns whether the copies come before the forward pass.
 
-        They come after it if this very step is to take their snapshots.
+        They come after it if this very step is to write their sources.
         """
-        if any((copy.group, copy.source) in self._snapshots for copy in copies):
-            self.copy_after(copies, step)
-            return False
+        for group, source, _ in copies:
+            if (group, source) in self._snapshots or source in self.kinds[group].pool.fresh:
+                self.copy_after(copies, step)
+                return False
         step.copies_before += copies
         return True
 
@@ -190,3 +196,5 @@ class CacheManager:
             self.kinds[group].pool.release([block])
         self._copied.clear()
         self._snapshots.clear()
+        for kind in self.kinds:
+            kind.pool.fresh.clear()

@@ -83,7 +83,7 @@ class FullAttention(Kind):
         return Table(first, [cached[block_hash] for block_hash in block_hashes[first:]])
 
     def share(self, prefix: Table, length: int) -> tuple[Table, int | None]:
-        if length % self.block_size:  # only a fork starts within a block
+        if length % self.block_size:  # a fork, or a partial hit
             return Table(prefix.first, prefix.blocks[:-1]), prefix.blocks[-1]
         return Table(prefix.first, prefix.blocks[:]), None
 

@@ -17,6 +17,7 @@ from engine.scheduling.builder import StepBuilder
 from engine.scheduling.cache_manager import CacheManager, Prefix
 from engine.scheduling.decodes import Decodes
 from engine.scheduling.forks import Forks, HeldPrompt
+from engine.scheduling.partial_hits import PartialHits
 from engine.scheduling.prefixes import PinnedPrefixes
 from engine.scheduling.sequence import NO_SLOT, Sequence
 from engine.sizes import cdiv
@@ -54,6 +55,7 @@ class Scheduler:
         self._forks = Forks(self.caches)
         # Pins arise only with a window or a recurrent state. Full attention has just the cache.
         self._pins = PinnedPrefixes(self.caches, limits.block_size, limits.prefix_cache)
+        self._partial_hits = PartialHits(self.caches, limits)
         self._prefills: list[Sequence] = []  # running, and not caught up when the step began
         self._admissions = itertools.count()
         self._free_slots = list(range(limits.max_num_seqs))
@@ -86,6 +88,7 @@ class Scheduler:
 
     def end_step(self, builder: StepBuilder) -> None:
         self._forks.end_step(builder.step)
+        self._partial_hits.end_step()
         self.caches.end_step()
         for sequence in builder.chunked:
             self.caches.slide(sequence)
@@ -174,13 +177,15 @@ class Scheduler:
         if hit is None:
             return False
         sequence.retain_at = self._lengths_to_retain(sequence, hit.length)
-        copies = self._allocate(sequence, hit)  # none, unless the hit has a recurrent state
+        copies = self._allocate(sequence, hit)
         if copies is None:
             return self._make_do_with_less(sequence)
         self._start(sequence, builder)
         sequence.siblings.leader = sequence
         self._pins.pin(sequence, hit)
-        if self.caches.copy_before(copies, builder.step):  # or else its tokens wait a step
+        copied = self.caches.copy_before(copies, builder.step)
+        self._partial_hits.started(sequence, hit, deferred=not copied)
+        if copied:  # or else its tokens wait a step
             self._schedule_chunk(sequence, builder)
         return True
 
@@ -200,7 +205,7 @@ class Scheduler:
         if not sequence.shares_prefixes:
             return self.caches.no_prefix
         block_hashes = sequence.block_hashes[: sequence.max_hit_length // self.limits.block_size]
-        hit = self.caches.lookup(block_hashes)
+        hit = self._partial_hits.extend(sequence, self.caches.lookup(block_hashes))
         return self._pins.longest(block_hashes, hit)
 
     def _allocate(self, sequence: Sequence, prefix: Prefix) -> list[BlockCopy] | None:

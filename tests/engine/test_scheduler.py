@@ -14,25 +14,9 @@ from engine.scheduling.blocks import BlockPool, SlabPool, make_pool
 from engine.speculation.ngrams import NgramDrafter
 from tests.support.doubles import FULL, STATE, PagedExecutor, limits, next_token
 from tests.support.drafters import DRAFTERS, Oracle, verifying_all
+from tests.support.schedules import alone, assert_nothing_is_held, completions
 
 SEEDS = 70
-
-
-def alone(request, sample, limits):
-    params, tokens = request.params, list(request.prompt)
-    stream, end = draws.stream(request.seed, sample), len(tokens) + params.max_tokens
-    while len(tokens) < min(end, limits.max_model_len):
-        tokens.append(next_token(tokens, stream, limits.vocab_size))
-        if tokens[-1] in params.stop_token_ids:
-            break
-    return tokens[len(request.prompt) :]
-
-
-def completions(outputs):
-    found = defaultdict(list)
-    for output in outputs:
-        found[output.request_id, output.sample].append(output.token)
-    return found
 
 
 def window(size):
@@ -112,12 +96,6 @@ def paged_engine(bounds, drafter):
 
     oracle = Oracle(answer, DRAFTERS[drafter], bounds.vocab_size)
     return verifying_all(PagedExecutor(bounds), oracle)
-
-
-def assert_nothing_is_held(engine):
-    """But for the prefixes of the last sequence, which stay pinned for any that follow."""
-    engine.scheduler._pins.release()
-    assert engine.scheduler.caches.slabs.free == engine.limits.num_slabs
 
 
 @each_model(("full", "good"), ("full", "bad"), ("full", "ngram"), ("windows", "random"))
