@@ -7,6 +7,7 @@
 // prompt, or the rows behind a shared prefix.
 #include "functions.h"
 #include "runs.h"
+#include "shares.h"
 
 namespace {
 
@@ -188,6 +189,22 @@ struct Task {
   }
 };
 
+struct Start {
+  i64 token, head;
+};
+
+// A thread's share has the tokens that it has in the other kernels, so their rows are in its cache.
+// Within that it takes one head at a time, whose keys then stay there too.
+std::vector<Start> order_tasks(i64 tokens, i64 task_tokens, i64 kv_heads, i64 threads) {
+  const i64 tasks = ceil_div(tokens, task_tokens);
+  std::vector<Start> starts;
+  for (i64 thread = 0; thread < threads; thread++)
+    for (i64 head = 0; head < kv_heads; head++)
+      for (i64 task = tasks * thread / threads; task < tasks * (thread + 1) / threads; task++)
+        starts.push_back({task * task_tokens, head});
+  return starts;
+}
+
 }  // namespace
 
 // `tables[t]` is where token t's block table starts in `blocks`. `sinks` may be null.
@@ -204,11 +221,13 @@ EXPORT void attention(float* out, float* queries, void* pages, const i32* blocks
   const i64 group = heads / kv_heads;
   const i64 rows = std::min(TASK_ROWS, TASK_SCORES / all.longest());
   const i64 size = std::max<i64>(1, std::min(rows / group, tokens * kv_heads / (2 * threads)));
-#pragma omp parallel for schedule(dynamic) collapse(2) num_threads(threads)
-  for (i64 head = 0; head < kv_heads; head++)
-    for (i64 first = 0; first < tokens; first += size) {
-      const Task task = {cache, all.some(first, size), head, group};
-      task.attend(in.at(first, head * group * head_dim),
-                  results.at(first, head * group * cache.value_dim()), softmax);
-    }
+  const std::vector<Start> starts = order_tasks(tokens, size, kv_heads, threads);
+  Shares shares(starts.size(), threads);
+#pragma omp parallel num_threads(threads)
+  shares.run([&](i64 index) {
+    const auto [first, head] = starts[index];
+    const Task task = {cache, all.some(first, size), head, group};
+    task.attend(in.at(first, head * group * head_dim),
+                results.at(first, head * group * cache.value_dim()), softmax);
+  });
 }

@@ -44,7 +44,7 @@ class Blocks {
         bands.push_back({matrix, row, std::min(height, end - row), 0, panels});
     }
     // Several blocks for each thread, or a narrow matrix leaves some of them idle.
-    const i64 width = std::clamp<i64>(bands.size() * panels / (8 * threads), 1, MOST_PANELS);
+    const i64 width = std::clamp<i64>(bands.size() * panels / (16 * threads), 1, MOST_PANELS);
     // The threads that share a band get equal portions of it, whatever the blocks' width.
     const i64 portions = threads / std::gcd<i64>(bands.size(), threads);
     for (i64 portion = 0; portion < portions; portion++) {

@@ -7,7 +7,7 @@
 namespace {
 
 // A block of activations stays in L2, and so does a slice of a panel, while the other streams by.
-constexpr i64 BLOCK_ROWS = 96;
+constexpr i64 BLOCK_ROWS = 128;
 constexpr i64 BLOCK_DEPTH = 768;
 constexpr int SHARERS = 6;  // of the prefetching: enough tiles for memory to keep up with
 
