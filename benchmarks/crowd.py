@@ -137,8 +137,7 @@ class SimulatedLaunch:
             store.keep_footers()
         store.finish()
         assert len(store.parts) == len(store.manifest.shards)
-        last_checks.release()
-        launch.card.leave()
+        self._crowd.bucket.together(launch.card.leave, last_checks.release)
         store.write_summary({"by": launch.card.owner}, checks or launch.peers.is_senior)
 
 

@@ -1,11 +1,14 @@
 """Slow work, kept off the thread that supervises."""
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from pipeline.store.buckets.threads import SIGNAL_SECONDS
 
 Result = TypeVar("Result")
 
@@ -18,6 +21,17 @@ def ends_within(future: Future[Any], seconds: float | None) -> bool:
     except TimeoutError:
         return False
     return True
+
+
+@contextlib.contextmanager
+def meanwhile(name: str, work: Callable[[], None]) -> Iterator[None]:
+    """Does `work` on another thread during the block. The end waits for it, and may raise."""
+    with contextlib.closing(Background(name, lambda: None)) as thread:
+        future = thread.start(work)
+        yield
+        while not ends_within(future, SIGNAL_SECONDS):
+            pass
+        future.result()
 
 
 class Background:

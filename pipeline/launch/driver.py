@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -54,8 +53,10 @@ class RunDriver:
         self._pool = pool
         self._timeline = timeline
         self._started = False
+        self._has_computed = False
         self._has_checked = False
         self._log: RunLog | None = None
+        self._last_checks: LastChecks | None = None
         stall_seconds = min(LEASE_SECONDS, job.config.launcher.stall_seconds)
         self._card = OwnCard(storage, home_of(manifest), stall_seconds)
         self._peers = Peers(storage, self._card)
@@ -69,6 +70,8 @@ class RunDriver:
 
     def run(self, load_engine: LoadEngine, keeps_log: bool) -> None:
         with self._summarised():
+            if not self._store.complete:
+                self._start_workers(load_engine)  # first, so that the weights load meanwhile
             self._join()
             if self._store.succeeded:
                 self._store.finish()
@@ -76,11 +79,16 @@ class RunDriver:
             if keeps_log:
                 self._log = RunLog(self._storage, self._card.beat_seconds)
             self._compute(load_engine)
-            last_checks = LastChecks(self._store, self._card, self._peers)
-            if last_checks.wait_for_turn() or not self._take_peers_word():
+            self._last_checks = LastChecks(self._store, self._card, self._peers)
+            if self._last_checks.wait_for_turn() or not self._take_peers_word():
                 self._check(load_engine)
             self._store.finish()
-            last_checks.release()
+
+    def _start_workers(self, load_engine: LoadEngine) -> None:
+        rows_left = self._manifest.rows - self._store.rows_done
+        if rows_left and not self._started:
+            self._started = True
+            self._pool.start(self._job, load_engine, rows_left)
 
     def _join(self) -> None:
         # Before the first lease, or a peer would take this launch for dead.
@@ -128,11 +136,11 @@ class RunDriver:
             nothing = pa.Table.from_batches([], job.outputs.schema)
             self._store.commit(0, encode_part(nothing, job.run_id, 0, {}, [], {}))
             return
-        if self._started:
+        if self._has_computed:
             self._pool.restart()
         else:
-            self._started = True
-            self._pool.start(job, load_engine, self._manifest.rows - self._store.rows_done)
+            self._has_computed = True
+            self._start_workers(load_engine)
             import pandas  # noqa: F401 - Arrow does at the first row, when workers are waiting
 
             self._input.earlier.index()
@@ -198,4 +206,6 @@ class RunDriver:
         ]
         if self._log:
             writes.append(self._log.save)
-        self._storage.map(operator.call, writes)
+        if self._last_checks:
+            writes.append(self._last_checks.release)
+        self._storage.together(*writes)

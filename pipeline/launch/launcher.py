@@ -14,6 +14,7 @@ from engine import Engine
 from pipeline.base.errors import JobError
 from pipeline.config.schema import Config
 from pipeline.grading.last_line import check_grader, print_score
+from pipeline.launch.background import meanwhile
 from pipeline.launch.cluster.node_group import NodeGroup
 from pipeline.launch.devices import Device, assign_devices
 from pipeline.launch.driver import RunDriver
@@ -63,7 +64,8 @@ class Session:
             stack.callback(preparation.earlier.close)
             pool = self._pool_for(config, lent)
             stack.callback(pool.end_job)
-            storage.probe()  # while the workers import their libraries
+            with meanwhile("probe", storage.probe):
+                preparation.open_model()  # while the workers import their libraries
             oldest = _oldest(pool.replicas)
             job, manifest, run_input = preparation.build_job(oldest.local_name, oldest.capability)
             check_grader(config.eval, manifest)

@@ -93,12 +93,20 @@ class Preparation:
         self._watch = DataWatch(self._source, storage.root)
         self._examples = open_examples(config, self._template, self._commits.get("fewshot"))
         self.earlier = EarlierRuns(config.reuse)
+        self._files: ModelFiles | None = None
+
+    def open_model(self) -> ModelFiles:
+        """The first step of `build_job`. It writes nothing, so a caller may take it sooner."""
+        if self._files is None:
+            self._files = self._reopen(self._manifest) if self._manifest else self._open()
+        return self._files
 
     def build_job(
         self, device: str, capability: tuple[int, int] | None
     ) -> tuple[Job, Manifest, Input]:
         """`device` and `capability` are those of the oldest device, and settle `dtype=auto`."""
-        files, scan = self._reopen(self._manifest) if self._manifest else self._open_and_scan()
+        files = self.open_model()
+        scan = self._scan_or_recall(files)
         config = implementation.pinned(self._config, files.checkpoint.model_impl)
         self.earlier.warn_unless_made_with(files.checkpoint.model_impl)
         prompts = self._plan_prompts(config, files, scan)
@@ -134,17 +142,20 @@ class Preparation:
         run_input = Input(self._source, self.earlier, job, manifest, self._watch, model_watch)
         return job, manifest, run_input
 
-    def _open_and_scan(self) -> tuple[ModelFiles, Scan]:
-        files = self._models.open(self._config, self._commits)
-        with self._watch.reading():
-            return files, self._scan(files)
+    def _open(self) -> ModelFiles:
+        return self._models.open(self._config, self._commits)
 
-    def _reopen(self, manifest: Manifest) -> tuple[ModelFiles, Scan]:
-        """A resume takes the scan's results from the manifest."""
+    def _reopen(self, manifest: Manifest) -> ModelFiles:
         # First, since a changed setting may be why a column is not found.
         require_same_job(self._config, {}, manifest, self._storage.root)
-        files = implementation.open_as_before(self._config, self._commits, manifest, self._storage)
-        return files, Scan(_inputs(manifest), manifest.cuts, size=0)
+        return implementation.open_as_before(self._config, self._commits, manifest, self._storage)
+
+    def _scan_or_recall(self, files: ModelFiles) -> Scan:
+        """A resume takes the scan's results from the manifest."""
+        if self._manifest:
+            return Scan(_inputs(self._manifest), self._manifest.cuts, size=0)
+        with self._watch.reading():
+            return self._scan(files)
 
     def _plan_prompts(self, config: Config, files: ModelFiles, scan: Scan) -> PromptPlan:
         inputs = scan.columns

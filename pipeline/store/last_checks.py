@@ -3,10 +3,7 @@
 It holds a lease for that, on the shard after the last, so that another takes over if it vanishes.
 """
 
-import operator
-from collections.abc import Callable
 from time import sleep
-from typing import Any
 
 from pipeline.store.cards import OwnCard
 from pipeline.store.contents import SUCCESS
@@ -28,8 +25,7 @@ class LastChecks:
         """True if this launch is to make them, and False if a peer has."""
         leases = self._leases
         while True:
-            looks: list[Callable[[], Any]] = [leases.listing, self._peers.look]
-            listing, _ = self._storage.map(operator.call, looks)
+            listing, _ = self._storage.together(leases.listing, self._peers.look)
             leases.note(listing, [self._shard])
             is_ours = leases.take(self._shard)
             if self._storage.exists(SUCCESS):  # after leasing: a peer writes it, and then releases

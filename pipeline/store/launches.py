@@ -1,6 +1,7 @@
 """The summaries that a run's launches leave as they end. Losing one costs only its figures."""
 
 import json
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -21,9 +22,10 @@ class Launches:
 
     def record(self, summary: Summary, as_latest: bool) -> None:
         data = json.dumps(summary, indent=1).encode()
-        self._keep(data)
+        writes = [partial(self._keep, data)]
         if as_latest:
-            self._storage.put(LATEST, data, durable=False)
+            writes.append(partial(self._storage.put, LATEST, data, durable=False))
+        self._storage.together(*writes)
 
     def keep_latest(self) -> None:
         if data := self._storage.read(LATEST):

@@ -113,8 +113,10 @@ def find_manifest(storage: Storage) -> Manifest | None:
 
 def publish_manifest(storage: Storage, manifest: Manifest) -> Manifest:
     """Returns the one that won, which is a peer's if two launches began together."""
+    data = manifest.model_dump_json(indent=1).encode()
     try:
-        storage.publish(MANIFEST, manifest.model_dump_json(indent=1).encode())
+        if storage.publish(MANIFEST, data):
+            return Manifest.parse(data, str(storage.root / MANIFEST))  # as later launches see it
     except OSError as error:
         if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
             raise

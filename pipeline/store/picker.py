@@ -5,12 +5,10 @@ A survey lists the cards, the leases and the newer parts. All choices are made f
 
 import bisect
 import math
-import operator
 import random
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from time import sleep
-from typing import Any
 
 from pipeline.store.cards import OwnCard
 from pipeline.store.leases import Leases
@@ -56,12 +54,9 @@ class ShardPicker:
 
     def survey(self) -> None:
         store = self._store
-        looks: list[Callable[[], Any]] = [
-            self.leases.listing,
-            self._peers.look,
-            store.list_new_parts,
-        ]
-        listing, _, _ = store.storage.map(operator.call, looks)
+        listing, _, _ = store.storage.together(
+            self.leases.listing, self._peers.look, store.list_new_parts
+        )
         if self._peers.is_senior:
             store.read_some_footers()
         self.leases.note(listing, store.unfinished)
@@ -147,10 +142,15 @@ class ShardPicker:
     def _take(self, shard: int) -> list[bytes] | None:
         if not self.leases.take(shard):
             return None
-        if self._store.check(shard):  # after leasing: a peer commits, and then releases
+        store = self._store
+        # After leasing: a peer commits, and then releases.
+        is_done, checkpoints = store.storage.together(
+            partial(store.check, shard), partial(store.checkpoints.read, shard)
+        )
+        if is_done:
             self.leases.release([shard])
             return None
-        return self._store.checkpoints.read(shard)
+        return checkpoints
 
     def _vacant(self, demand: Demand) -> list[int]:
         """Work that was begun comes first. Then forwards, since a stream is slow to go back."""

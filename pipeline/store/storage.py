@@ -1,9 +1,10 @@
 """The few operations that a disk and a bucket both have. docs/format.md is built on them."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from pipeline.base.locations import Location
 
@@ -76,6 +77,10 @@ class Storage(ABC):
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """For a function that waits for this storage. A bucket makes several calls at once."""
         return [function(item) for item in items]
+
+    def together(self, *calls: Callable[[], Any]) -> list[Any]:
+        """Calls that wait for this storage, and may be made in any order."""
+        return self.map(operator.call, calls)
 
 
 def is_listed(name: str, prefix: str, after: str) -> bool:

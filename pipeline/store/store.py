@@ -59,15 +59,17 @@ class Store(Contents):
     def finish(self) -> None:
         assert self.complete
         self.storage.sync()  # a peer may have died between linking a file and syncing it
-        self.checkpoints.discard_all()
-        if not self.was_finished:
-            self.storage.publish(SUCCESS, b"")
-            self.was_finished = True
+        self.storage.together(self.checkpoints.discard_all, self._mark_finished)
 
     def write_summary(self, summary: dict[str, Any], as_latest: bool) -> None:
         if as_latest and self.manifest.format_version == 1:
             self.launches.keep_latest()  # an earlier release wrote only summary.json
         self.launches.record(summary, as_latest)
+
+    def _mark_finished(self) -> None:
+        if not self.was_finished:
+            self.storage.publish(SUCCESS, b"")
+            self.was_finished = True
 
     def _note_damage(self, shard: int, reason: str) -> None:
         if shard not in self.damaged:
