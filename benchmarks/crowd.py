@@ -14,7 +14,6 @@ from unittest import mock
 
 from benchmarks.virtual_bucket import Clock, VirtualBucket
 from pipeline.config.schema import Checkpointing
-from pipeline.store.last_checks import LastChecks
 from pipeline.store.manifest import Manifest, find_manifest, publish_manifest
 from pipeline.store.picker import Demand
 from pipeline.store.store import Store
@@ -129,7 +128,7 @@ class SimulatedLaunch:
     def _finish(self) -> None:
         """As `RunDriver` does."""
         launch = self._launch
-        last_checks = LastChecks(launch.store, launch.card, launch.peers)
+        last_checks = launch.last_checks
         checks = last_checks.wait_for_turn()
         store = Store(self._crowd.bucket, self._crowd.manifest, verify=checks, lazy=True)
         store.read_footers(launch.card.beat_if_due)

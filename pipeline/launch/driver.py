@@ -70,18 +70,18 @@ class RunDriver:
 
     def run(self, load_engine: LoadEngine, keeps_log: bool) -> None:
         with self._summarised():
-            if not self._store.complete:
-                self._start_workers(load_engine)  # first, so that the weights load meanwhile
+            self._start_workers(load_engine)  # first, so that the weights load meanwhile
             self._join()
             if self._store.succeeded:
                 self._store.finish()
                 return
             if keeps_log:
                 self._log = RunLog(self._storage, self._card.beat_seconds)
+            limit = self._job.config.max_error_rate
+            self._last_checks = LastChecks(self._store, self._card, self._peers, limit)
             self._compute(load_engine)
-            self._last_checks = LastChecks(self._store, self._card, self._peers)
             if self._last_checks.wait_for_turn() or not self._take_peers_word():
-                self._check(load_engine)
+                self._check(load_engine, self._last_checks)
             self._store.finish()
 
     def _start_workers(self, load_engine: LoadEngine) -> None:
@@ -108,17 +108,22 @@ class RunDriver:
         self._read_footers()
         return self._store.succeeded
 
-    def _check(self, load_engine: LoadEngine) -> None:
+    def _check(self, load_engine: LoadEngine, last_checks: LastChecks) -> None:
         self._has_checked = True
         for attempt in range(ATTEMPTS):
             if attempt:
                 self._compute(load_engine)
             self._require_own_folder()
-            self._input.require_same_data()
+            with last_checks.failure_shared():
+                self._input.require_same_data()
             self._read_parts_back()
             if self._store.complete:
                 break
-        else:
+        with last_checks.failure_shared():
+            self._judge_parts()
+
+    def _judge_parts(self) -> None:
+        if not self._store.complete:
             raise JobError(
                 f"Parts in {self._storage.root} keep being deleted or damaged after they are "
                 "written. Check the storage, and what else writes there. The same command resumes."

@@ -142,6 +142,8 @@ def test_parts_that_keep_being_lost_end_the_launch(run, job, monkeypatch):
     with pytest.raises(JobError, match="keep being deleted or damaged"):
         run(**job)
     assert not (job["output"] / "_SUCCESS").exists()
+    (for_peers,) = job["output"].glob("_run/*/failed-checks")
+    assert "keep being deleted or damaged" in for_peers.read_text()
 
 
 @pytest.mark.parametrize("moment", ["_turn", "run"])

@@ -9,6 +9,7 @@ import itertools
 import json
 import random
 import threading
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -96,6 +97,7 @@ def simulation(request, tiny, jsonl, monkeypatch):
     monkeypatch.setattr("pipeline.launch.pool.Worker", InlineWorker)
     for module in ("supervisor", "driver"):
         monkeypatch.setattr(f"pipeline.launch.{module}.Background", SimulatedBackground)
+    monkeypatch.setattr("pipeline.launch.launcher.meanwhile", lambda _, work: nullcontext(work()))
     for module in ("launch.supervisor", "store.cards", "store.buckets.retries"):
         monkeypatch.setattr(f"pipeline.{module}.monotonic", lambda: made[0].now)
     for module in ("last_checks", "picker", "buckets.retries"):

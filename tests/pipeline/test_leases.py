@@ -3,10 +3,10 @@
 import pytest
 
 from benchmarks.crowd import Crowd
+from pipeline.base.errors import JobError
 from pipeline.store import cards, contents
 from pipeline.store.contents import Contents
 from pipeline.store.disk import Disk
-from pipeline.store.last_checks import LastChecks
 from pipeline.store.peers import SENIORS
 from pipeline.store.store import Store
 from tests.support.launches import Launch, part_of
@@ -31,7 +31,7 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def join(tmp_path, clock):
-    return lambda workers=1: Launch(Disk(tmp_path), workers=workers)
+    return lambda workers=1, **keys: Launch(Disk(tmp_path), workers=workers, **keys)
 
 
 def test_a_lease_holds_until_its_owner_has_been_silent_for_a_minute(join, clock, tmp_path):
@@ -141,11 +141,32 @@ def test_only_the_oldest_launches_read_their_peers_footers(join):
 def test_the_last_checks_pass_to_a_peer_if_their_launch_vanishes(join, clock, monkeypatch):
     first, second = join(), join()
     monkeypatch.setattr("pipeline.store.last_checks.sleep", lambda _: clock.run(1))
-    assert LastChecks(first.store, first.card, first.peers).wait_for_turn()
-    assert LastChecks(second.store, second.card, second.peers).wait_for_turn()
+    assert first.last_checks.wait_for_turn()
+    assert second.last_checks.wait_for_turn()
     assert clock.now == 60
     second.store.storage.publish(contents.SUCCESS, b"")
-    assert not LastChecks(first.store, first.card, first.peers).wait_for_turn()
+    assert not first.last_checks.wait_for_turn()
+
+
+def test_last_checks_that_fail_are_repeated_only_by_a_launch_that_may_pass(join):
+    def fail(launch):
+        assert launch.last_checks.wait_for_turn()
+        with pytest.raises(JobError), launch.last_checks.failure_shared():
+            raise JobError("Too many rows failed.")
+        launch.card.leave()
+
+    def stop_with_peer(launch):
+        with pytest.raises(JobError, match="Another launch .* Too many rows failed."):
+            launch.last_checks.wait_for_turn()
+        launch.card.leave()
+
+    first, second, lenient = join(), join(), join(max_error_rate=0.5)
+    fail(first)
+    stop_with_peer(second)
+    later, its_peer = join(), join()
+    fail(later)
+    stop_with_peer(its_peer)
+    assert lenient.last_checks.wait_for_turn()
 
 
 def test_a_finished_run_is_opened_without_reading_unchanged_parts(join, monkeypatch, tmp_path):

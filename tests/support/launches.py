@@ -4,6 +4,7 @@ import pyarrow as pa
 
 from pipeline.store.cards import OwnCard
 from pipeline.store.contents import home_of
+from pipeline.store.last_checks import LastChecks
 from pipeline.store.manifest import Manifest
 from pipeline.store.parts import encode_part
 from pipeline.store.peers import Peers
@@ -39,7 +40,7 @@ def part_of(manifest, shard, error_code=None):
 
 
 class Launch:
-    def __init__(self, storage, manifest=None, workers=1):
+    def __init__(self, storage, manifest=None, workers=1, max_error_rate=0.1):
         manifest = manifest or manifest_of(list(range(41)))
         self.workers = [{}] * workers
         self.store = Store(storage, manifest, lazy=True)
@@ -48,6 +49,7 @@ class Launch:
         self.picker = ShardPicker(self.store, self.card, self.peers)
         self.beat()
         self.peers.look()
+        self.last_checks = LastChecks(self.store, self.card, self.peers, max_error_rate)
 
     def beat(self, moved=True):
         self.card.beat(moved, self.workers)
