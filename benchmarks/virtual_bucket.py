@@ -9,10 +9,9 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import BinaryIO, cast
+from typing import BinaryIO
 
 from pipeline.base.locations import BucketUrl
-from pipeline.store.buckets.bucket import Bucket
 from pipeline.store.buckets.client import PAGE_KEYS
 from pipeline.store.buckets.threads import AT_ONCE
 from pipeline.store.storage import Item, Result, Storage, Version
@@ -82,9 +81,6 @@ class VirtualBucket(Storage):
         self._sorted: defaultdict[str, list[str]] = defaultdict(list)
         self._tags = itertools.count()
         self._elapsed: float | None = None  # inside `map`, since it began
-
-    def probe(self) -> None:
-        Bucket.probe(cast(Bucket, self))  # for its requests, which use only `Storage`
 
     def publish(self, name: str, data: bytes, *, durable: bool = True) -> bool:
         if name not in self._data:

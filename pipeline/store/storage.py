@@ -1,11 +1,13 @@
 """The few operations that a disk and a bucket both have. docs/format.md is built on them."""
 
 import operator
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from pipeline.base.errors import JobError
 from pipeline.base.locations import Location
 
 Item = TypeVar("Item")
@@ -70,9 +72,18 @@ class Storage(ABC):
     def sync(self, name: str = ".") -> None:
         """Makes a folder durable as it is now: removals too, and what a peer has put there."""
 
-    @abstractmethod
     def probe(self) -> None:
         """Raises `JobError` if `publish` cannot be relied on here."""
+        name = f".{secrets.token_hex(8)}.probe"
+        self.publish(name, b"first")
+        overwritten = self.publish(name, b"second")
+        self.remove(name)
+        if overwritten:
+            raise JobError(
+                f"The server of {self.root} overwrites an object although it is told not to, so "
+                "commits are not safe there. Use a server that honours conditional puts "
+                "(If-None-Match), or set output to a folder on a disk, then copy it."
+            )
 
     def map(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
         """For a function that waits for this storage. A bucket makes several calls at once."""

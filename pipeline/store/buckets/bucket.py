@@ -1,11 +1,9 @@
 """Storage under a URL. A conditional put is its `publish`."""
 
-import secrets
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import BinaryIO
 
-from pipeline.base.errors import JobError
 from pipeline.base.locations import BucketUrl
 from pipeline.store.buckets.client import BucketClient, client_for
 from pipeline.store.buckets.reader import open_object
@@ -75,18 +73,6 @@ class Bucket(Storage):
 
     def sync(self, name: str = ".") -> None:
         """Whatever a bucket shows is durable."""
-
-    def probe(self) -> None:
-        name = f".{secrets.token_hex(8)}.probe"
-        self.publish(name, b"first")
-        overwritten = self.publish(name, b"second")
-        self.remove(name)
-        if overwritten:
-            raise JobError(
-                f"The server of {self.root} overwrites an object although it is told not to, so "
-                "commits are not safe there. Use a server that honours conditional puts "
-                "(If-None-Match), or set output to a folder on a disk, then copy it."
-            )
 
     def _key(self, name: str) -> str:
         return (self.root / name).key
