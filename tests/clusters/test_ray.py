@@ -16,6 +16,7 @@ from pipeline.store.contents import Contents
 from tests.clusters.conftest import ADDRESSES, end_tree, wait_for_parts
 from tests.support.jobs import summary
 from tests.support.processes import require, wait_until
+from tests.support.s3 import BUCKET, find_server, server_command
 from tests.support.tiny import save_model
 
 pytestmark = pytest.mark.clusters
@@ -24,6 +25,7 @@ HEAD, SECOND = ADDRESSES
 RAY = Path(sys.executable).with_name("ray")
 RUN = [sys.executable, "-m", "pipeline.run", "launcher=ray"]
 JOIN = [*RUN, f"launcher.address={HEAD}:6379"]
+S3_PORT = 9000  # in the lab's own namespace
 QUIET = {  # Ray otherwise reports usage, and looks for cloud metadata and its own address
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
@@ -87,6 +89,20 @@ def test_a_cluster_is_started_only_when_asked_for(ray, job):
     one_core = ["env", "SLURM_CPUS_PER_TASK=1", *RUN, "launcher.address=local"]
     assert "has 0 GPUs and 1 cores" in ray.run(*one_core, *keys)[1]
     assert pq.read_table(output) == expected
+
+
+def test_a_run_in_a_bucket_is_reached_only_by_the_launcher(request, head, second, job, tmp_path):
+    require(request, find_server(), "minio, which `make test-buckets` installs")
+    keys, _, expected = job(rows=8)
+    head.start("minio", *server_command(head.folder / "minio", S3_PORT))
+    is_ready = f"from tests.support.s3 import is_ready; assert is_ready({S3_PORT})"
+    wait_until(lambda: head.run(sys.executable, "-c", is_ready, check=False)[0] == 0)
+    with_server = ["env", f"AWS_ENDPOINT_URL=http://127.0.0.1:{S3_PORT}"]  # the nodes lack it
+    output = f"s3://{BUCKET}/ray"
+    head.run(*with_server, *JOIN, *keys, "dp=2", f"output={output}")
+    copy = tmp_path / "copy.parquet"
+    head.run(*with_server, sys.executable, "-m", "pipeline.export", output, copy)
+    assert pq.read_table(copy).to_pylist() == expected.to_pylist()
 
 
 def test_failure_b_each_node_is_checked_and_the_bad_one_named(head, second, job, tiny, tmp_path):

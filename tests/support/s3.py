@@ -67,37 +67,44 @@ def find_server():
     return shutil.which("minio") or shutil.which("minio", path=INSTALLED)
 
 
+def server_command(folder, port):
+    """For a MinIO that has the buckets `BUCKET` and `VERSIONED`, which this makes in `folder`."""
+    for bucket in (BUCKET, VERSIONED):
+        Path(folder, "data", bucket).mkdir(parents=True)
+    environment = {
+        "HOME": folder,
+        "MINIO_ROOT_USER": KEY_ID,
+        "MINIO_ROOT_PASSWORD": SECRET,
+        "MINIO_UPDATE": "off",
+        "MINIO_CALLHOME_ENABLE": "off",
+        "MINIO_BROWSER": "off",
+    }
+    variables = [f"{name}={value}" for name, value in environment.items()]
+    options = ["--quiet", f"--address=127.0.0.1:{port}"]
+    return ["env", "-i", *variables, find_server(), "server", *options, f"{folder}/data"]
+
+
 @contextlib.contextmanager
 def s3_server():
-    """Yields the port of a MinIO that has the buckets `BUCKET` and `VERSIONED`."""
+    """Yields the port of a MinIO."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        for bucket in (BUCKET, VERSIONED):
-            Path(folder, "data", bucket).mkdir(parents=True)
-        environment = {
-            "HOME": folder,
-            "MINIO_ROOT_USER": KEY_ID,
-            "MINIO_ROOT_PASSWORD": SECRET,
-            "MINIO_UPDATE": "off",
-            "MINIO_CALLHOME_ENABLE": "off",
-            "MINIO_BROWSER": "off",
-        }
-        address = f"--address=127.0.0.1:{port}"
-        command = [find_server(), "server", "--quiet", address, f"{folder}/data"]
-        with subprocess.Popen(
-            command, env=environment, stdout=subprocess.DEVNULL, preexec_fn=die_with_parent
-        ) as process:
-            try:
-                while not _is_ready(port):
-                    assert process.poll() is None, "the S3 server did not start"
-                    time.sleep(0.05)
-                yield port
-            finally:
-                process.kill()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(
+            server_command(folder, port), stdout=subprocess.DEVNULL, preexec_fn=die_with_parent
+        ) as process,
+    ):
+        try:
+            while not is_ready(port):
+                assert process.poll() is None, "the S3 server did not start"
+                time.sleep(0.05)
+            yield port
+        finally:
+            process.kill()
 
 
-def _is_ready(port):
+def is_ready(port):
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         try:
             connection.request("GET", "/minio/health/cluster")
