@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -37,7 +39,7 @@ def measure_peak() -> float:
 def run_ours(
     model: str, workload: Path, dtype: str = "auto", quantization: str | None = None
 ) -> dict[str, Any]:
-    output = workload.with_suffix("") / dtype
+    output = Path(tempfile.mkdtemp(dir=workload.parent))  # a run that exists would only resume
     arguments = [f"model={model}", f"data={workload}", f"output={output}", f"dtype={dtype}"]
     arguments += [*SETTINGS, f"quantization={quantization or 'null'}"]
     launched = time.time()
@@ -49,50 +51,78 @@ def run_ours(
     return summary
 
 
-def compare(
-    model: str,
-    path: Path,
-    rows: list[workloads.Row],
-    others: list[str],
-    quantization: str | None = None,
-) -> dict[str, str]:
-    """One column of the table."""
-    checkpoint = Checkpoint(model)
-    checkpoint.weight_files()
-    prompts = AutoTokenizer.from_pretrained(model)([row["prompt"] for row in rows]).input_ids
-    least = workloads.least_work(rows, prompts, checkpoint.spec)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+class Comparison:
+    """One workload, and what each engine's runs of it gave."""
 
-    before = measure_peak()
-    summary = run_ours(model, path, quantization=quantization)
-    peak = (before + measure_peak()) / 2
-    results = {"arriero": (summary["completion_tokens"], summary["generate_seconds"])}
-    if HAS_BFLOAT16:
-        rounded = run_ours(model, path, "bfloat16", quantization)
-        results["arriero-bfloat16"] = rounded["completion_tokens"], rounded["generate_seconds"]
-    results |= {peer: peers.run(peer, checkpoint.folder, path) for peer in others}
-    for name, (tokens, _) in results.items():
-        assert tokens == least.completion_tokens, f"{name} made {tokens} tokens, not {least}"
+    def __init__(
+        self, model: str, path: Path, rows: list[workloads.Row], quantization: str | None
+    ) -> None:
+        self._model = model
+        self._path = path
+        self._quantization = quantization
+        self._checkpoint = Checkpoint(model)
+        self._checkpoint.weight_files()
+        prompts = AutoTokenizer.from_pretrained(model)([row["prompt"] for row in rows]).input_ids
+        self._least = workloads.least_work(rows, prompts, self._checkpoint.spec)
+        self._rates: dict[str, list[float]] = defaultdict(list)  # tokens a second, by engine
+        self._peaks: list[float] = []
+        self._summaries: list[dict[str, Any]] = []  # of our runs with the default dtype
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
-    rates = {name: tokens / seconds for name, (tokens, seconds) in results.items()}
-    column = {f"{name}, tokens/s": f"{rate:.1f}" for name, rate in rates.items()}
-    if others:
-        fastest = max(rates[peer] for peer in others)
-        for name in sorted(rates.keys() - others):
-            column[f"{name} over the fastest peer"] = f"{rates[name] / fastest:.2f}"
-    if "openvino" in others:
-        for name in sorted(rates.keys() - others):
-            column[f"{name} over OpenVINO's defaults"] = f"{rates[name] / rates['openvino']:.2f}"
-    if exact := [rates[peer] for peer in others if peer in peers.FLOAT32]:
-        column["Over the fastest in float32"] = f"{rates['arriero'] / max(exact):.2f}"
-    return column | {
-        "Measured peak, GFLOP/s": f"{peak / 1e9:.0f}",
-        "Our share of it": f"{least.operations / summary['generate_seconds'] / peak:.0%}",
-        "Prompt tokens computed": f"{summary['computed_prompt_tokens']:,}",
-        "The least possible": f"{least.prompt_tokens:,}",
-        "Launch to first token, s": f"{summary['first_token_seconds']:.1f}",
-        "Memory beside weights and cache, MB": f"{_overhead(summary['workers'][0]) / 1e6:.0f}",
-    }
+    def run_round(self, others: list[str]) -> None:
+        self._peaks.append(measure_peak())
+        self._summaries.append(self._run_ours("arriero", "auto"))
+        self._peaks.append(measure_peak())
+        if HAS_BFLOAT16:
+            self._run_ours("arriero-bfloat16", "bfloat16")
+        for peer in others:
+            self._record(peer, *peers.run(peer, self._checkpoint.folder, self._path))
+
+    def rivals(self) -> dict[str, str]:
+        """The peers that we are compared with, by their names in the table."""
+        others = [name for name in self._rates if not name.startswith("arriero")]
+        candidates = {
+            "the fastest peer": others,
+            "OpenVINO's defaults": [peer for peer in others if peer == "openvino"],
+            "the fastest in float32": [peer for peer in others if peer in peers.FLOAT32],
+        }
+        return {label: max(found, key=self._rate) for label, found in candidates.items() if found}
+
+    def column(self) -> dict[str, str]:
+        column = {}
+        for name, rates in self._rates.items():
+            spread = f" ({min(rates):.1f} to {max(rates):.1f})" if len(rates) > 1 else ""
+            column[f"{name}, tokens/s"] = f"{self._rate(name):.1f}{spread}"
+        ours = [name for name in self._rates if name.startswith("arriero")]
+        for label, peer in self.rivals().items():
+            for name in ours:
+                column[f"{name} over {label}"] = f"{self._rate(name) / self._rate(peer):.2f}"
+
+        def middle(key: str) -> float:
+            return median(summary[key] for summary in self._summaries)
+
+        peak = median(self._peaks)
+        overhead = median(_overhead(summary["workers"][0]) for summary in self._summaries)
+        return column | {
+            "Measured peak, GFLOP/s": f"{peak / 1e9:.0f}",
+            "Our share of it": f"{self._least.operations / middle('generate_seconds') / peak:.0%}",
+            "Prompt tokens computed": f"{middle('computed_prompt_tokens'):,.0f}",
+            "The least possible": f"{self._least.prompt_tokens:,}",
+            "Launch to first token, s": f"{middle('first_token_seconds'):.1f}",
+            "Memory beside weights and cache, MB": f"{overhead / 1e6:.0f}",
+        }
+
+    def _run_ours(self, name: str, dtype: str) -> dict[str, Any]:
+        summary = run_ours(self._model, self._path, dtype, self._quantization)
+        self._record(name, summary["completion_tokens"], summary["generate_seconds"])
+        return summary
+
+    def _record(self, name: str, tokens: int, seconds: float) -> None:
+        assert tokens == self._least.completion_tokens, f"{name} made {tokens}, not {self._least}"
+        self._rates[name].append(tokens / seconds)
+
+    def _rate(self, name: str) -> float:
+        return median(self._rates[name])
 
 
 def _overhead(worker: dict[str, int]) -> int:
@@ -104,6 +134,7 @@ def main() -> None:
     workloads.add_arguments(parser)
     parser.add_argument("--peers", nargs="*", choices=peers.NAMES + peers.EIGHT_BIT)
     parser.add_argument("--quantization", choices=["int8"], help="against peers with 8-bit weights")
+    parser.add_argument("--rounds", type=int, default=3, help="of us and the fastest peers")
     args = parser.parse_args()
     if args.peers is None:
         suited = [peer for peer in peers.NAMES if HAS_BFLOAT16 or "bfloat16" not in peer]
@@ -115,7 +146,11 @@ def main() -> None:
             # Transformers shares no prefix, and would take an hour over the other three.
             others = [peer for peer in args.peers if peer != "transformers" or name == "plain"]
             path = Path(folder, f"{name}.jsonl")
-            columns[name] = compare(args.model, path, rows, others, args.quantization)
+            comparison = Comparison(args.model, path, rows, args.quantization)
+            comparison.run_round(others)
+            for _ in range(args.rounds - 1):
+                comparison.run_round(sorted(set(comparison.rivals().values())))
+            columns[name] = comparison.column()
             print(name, columns[name], file=sys.stderr)
     workloads.print_table(columns)
 

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from benchmarks import workloads
 from benchmarks.fallback import CLOCKS
+from benchmarks.kernels import requests_of
 from benchmarks.passages import PASSAGES, with_typos
 from engine import Engine, EngineConfig, Output, Request, SamplingParams, Tuning
 from engine.execution.runner import Runner
@@ -71,14 +72,8 @@ def model_cases(args: argparse.Namespace) -> Iterator[Case]:
 
 def workload_cases(args: argparse.Namespace) -> Iterator[Case]:
     """Those of `make bench`, in the order of their prefixes, as a worker would run them."""
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-    train, test = (workloads.read_gsm8k(args.gsm8k, split) for split in ("train", "test"))
-    jobs = workloads.build(train, test, args.rows)
-    for name in args.workloads:
-        requests = []
-        for index, row in enumerate(sorted(jobs[name], key=lambda row: row["prompt"])):
-            params = SamplingParams(row["max_tokens"], row["temperature"], row["n"])
-            requests.append(Request(index, tokenizer.encode(row["prompt"]), params, (index,)))
+    for name, rows in workloads.from_arguments(args).items():
+        requests = requests_of(args.model, rows)
         yield Case(f"{name}, {args.rows} rows", args.model, "auto", requests, turn_seconds=0.25)
 
 
