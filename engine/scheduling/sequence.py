@@ -50,8 +50,8 @@ class Siblings:
 class Sequence:
     """A step closes the gap between `computed` and `length`.
 
-    Both are frozen while it is `decoding`. `Decodes` then has the live length, and writes them back
-    when the sequence ends or is preempted.
+    Both may be stale while it is `decoding`. `Decodes` then has the live length, and writes them
+    back when the sequence ends or is preempted.
     """
 
     def __init__(
@@ -77,10 +77,10 @@ class Sequence:
         self.tokens = tokens  # those that have reached the host, the prompt's too
         siblings.tokens.append(tokens)
         self.prompt_length = len(request.prompt)
-        self.length = len(self.tokens)  # counts tokens in flight too; frozen while decoding
+        self.length = len(self.tokens)  # counts tokens in flight too; stale while decoding
         longest = self.prompt_length + (params.max_tokens or limits.max_model_len)
         self.max_length = min(longest, limits.max_model_len)
-        # Positions that are in the cache, or will be after a step in flight; frozen while decoding.
+        # Positions that are in the cache, or will be after a step in flight; stale while decoding.
         self.computed = 0
 
         self.block_hashes = block_hashes  # of the prompt's full blocks
