@@ -45,7 +45,7 @@ def test_it_shows_prompts_failures_tokens_and_savings_as_a_run_finds_them(ask, r
     assert f"Prompt tokens: {found['prompt_tokens']:,};" in text
     assert f"at most {found['completion_tokens']}." in text
     saved = 100 - 100 * found["computed_prompt_tokens"] / found["prompt_tokens"]
-    assert 0 <= int(re.search(r"save (\d+)%", text)[1]) - saved < 12  # a run shares whole blocks
+    assert abs(int(re.search(r"save (\d+)%", text)[1]) - saved) < 1
 
 
 def test_a_large_input_is_sampled_from_end_to_end_and_says_so(ask, jsonl, monkeypatch):
