@@ -12,6 +12,7 @@ if platform.machine() == "x86_64":
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512bw"]
     BUILDS["avx512bf16"] = [*BUILDS["avx512"], "-mavx512bf16"]
+    BUILDS["amx"] = [*BUILDS["avx512bf16"], "-mamx-tile", "-mamx-bf16"]
 
 setup(
     ext_modules=[

@@ -15,7 +15,7 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from benchmarks import peers, workloads
-from engine import Checkpoint
+from engine import Checkpoint, has_amx
 from engine.kernels.cpu import library
 
 HAS_BFLOAT16 = library.BFLOAT16_BUILD in library.usable_builds("bfloat16")
@@ -36,12 +36,9 @@ def measure_peak() -> float:
     return max(rates)
 
 
-def run_ours(
-    model: str, workload: Path, dtype: str = "auto", quantization: str | None = None
-) -> dict[str, Any]:
+def run_ours(model: str, workload: Path, *settings: str) -> dict[str, Any]:
     output = Path(tempfile.mkdtemp(dir=workload.parent))  # a run that exists would only resume
-    arguments = [f"model={model}", f"data={workload}", f"output={output}", f"dtype={dtype}"]
-    arguments += [*SETTINGS, f"quantization={quantization or 'null'}"]
+    arguments = [f"model={model}", f"data={workload}", f"output={output}", *SETTINGS, *settings]
     launched = time.time()
     done = subprocess.run([sys.executable, "-m", "pipeline.run", *arguments], capture_output=True)
     if done.returncode:
@@ -71,10 +68,12 @@ class Comparison:
 
     def run_round(self, others: list[str]) -> None:
         self._peaks.append(measure_peak())
-        self._summaries.append(self._run_ours("arriero", "auto"))
+        self._summaries.append(self._run_ours("arriero"))
         self._peaks.append(measure_peak())
-        if HAS_BFLOAT16:
-            self._run_ours("arriero-bfloat16", "bfloat16")
+        if has_amx():
+            self._run_ours("arriero-amx", "dtype=bfloat16", "engine.kernels=amx")
+        elif HAS_BFLOAT16:
+            self._run_ours("arriero-bfloat16", "dtype=bfloat16")
         for peer in others:
             self._record(peer, *peers.run(peer, self._checkpoint.folder, self._path))
 
@@ -112,8 +111,9 @@ class Comparison:
             "Memory beside weights and cache, MB": f"{overhead / 1e6:.0f}",
         }
 
-    def _run_ours(self, name: str, dtype: str) -> dict[str, Any]:
-        summary = run_ours(self._model, self._path, dtype, self._quantization)
+    def _run_ours(self, name: str, *settings: str) -> dict[str, Any]:
+        quantization = f"quantization={self._quantization or 'null'}"
+        summary = run_ours(self._model, self._path, quantization, *settings)
         self._record(name, summary["completion_tokens"], summary["generate_seconds"])
         return summary
 

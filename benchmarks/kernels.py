@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers import AutoTokenizer
 
 from benchmarks import workloads
-from engine import Engine, EngineConfig, Request, SamplingParams
+from engine import Engine, EngineConfig, Request, SamplingParams, Tuning
 from engine.execution.runner import Runner
 from engine.kernels.cpu import CpuKernels, library
 from engine.kernels.interface import Batch, Heads, Matrix
@@ -33,7 +33,7 @@ class Peak(NamedTuple):
 
     @classmethod
     def measure(cls, kernels: CpuKernels) -> "Peak":
-        burn = library.load(library.usable_builds(kernels.numerics.dtype)[0]).burn
+        burn = library.load(kernels.build).burn
         # One row through a matrix that no cache holds. It reads faster than torch's sum.
         matrix = kernels.pack(torch.ones(1, 512, dtype=torch.bfloat16).expand(1 << 18, -1), None)
 
@@ -142,10 +142,10 @@ def requests_of(model: str, rows: list[workloads.Row]) -> list[Request]:
     return sorted(requests, key=lambda request: list(request.prompt))
 
 
-def profile(model: str, dtype: str, rows: list[workloads.Row]) -> dict[str, str]:
+def profile(config: EngineConfig, rows: list[workloads.Row]) -> dict[str, str]:
     """One column of the table."""
-    requests = requests_of(model, rows)
-    runner = Runner(EngineConfig(model, dtype=dtype))
+    requests = requests_of(config.model, rows)
+    runner = Runner(config)
     assert isinstance(runner.kernels, CpuKernels), "the CPU kernels are not built"
     engine = Engine(runner)
     peak = Peak.measure(runner.kernels)
@@ -174,12 +174,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     workloads.add_arguments(parser)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--kernels", choices=["cpu", "amx"], default="cpu")
     args = parser.parse_args()
 
     jobs = workloads.from_arguments(args)
     for dtype in args.dtypes:
         print(f"\nIn {dtype}, each kernel's share of the time, at its share of the peak:\n")
-        workloads.print_table({name: profile(args.model, dtype, jobs[name]) for name in jobs})
+        config = EngineConfig(args.model, dtype=dtype, tuning=Tuning(kernels=args.kernels))
+        workloads.print_table({name: profile(config, jobs[name]) for name in jobs})
 
 
 if __name__ == "__main__":

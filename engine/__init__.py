@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         describe_kernels,
         explain_unusable_gpu,
         gib,
+        has_amx,
         usable_cores,
         usable_memory,
     )
@@ -63,6 +64,7 @@ _HOMES = {
     "bfloat16_is_much_faster": "machine",
     "describe_kernels": "machine",
     "explain_unusable_gpu": "machine",
+    "has_amx": "machine",
     "gib": "machine",
     "usable_cores": "machine",
     "usable_memory": "machine",

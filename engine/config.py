@@ -14,7 +14,7 @@ SPECULATION_MODES = ("auto", "off", "ngram")
 class Tuning:
     """Settings that trade speed for memory. None means planned for the device."""
 
-    kernels: Literal["auto", "cpu", "triton", "reference"] = "auto"
+    kernels: Literal["auto", "cpu", "amx", "triton", "reference"] = "auto"
     reproducible: bool = True
     memory_fraction: float | None = None
     kv_cache_gib: float | None = None

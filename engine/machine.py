@@ -14,6 +14,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
 CPU_INFO = Path("/proc/cpuinfo")
 BFLOAT16_KERNELS = Path(__file__).parent / "kernels/cpu/_avx512bf16.abi3.so"
+AMX_KERNELS = BFLOAT16_KERNELS.with_name("_amx.abi3.so")
 GIB = 1 << 30
 
 
@@ -73,11 +74,14 @@ def describe_kernels(device: str) -> str:
 def bfloat16_is_much_faster() -> bool:
     """Than float32, in the CPU kernels on this host. It imports no torch.
 
-    AMD's AVX-512 BF16 doubles the multiply-adds of a cycle. No gain has been measured on Intel's.
+    AMD's AVX-512 BF16 doubles the multiply-adds of a cycle. Intel's is slower than float32.
     """
-    if not (CPU_INFO.exists() and BFLOAT16_KERNELS.exists()):
-        return False
-    return {"AuthenticAMD", "avx512_bf16"} <= set(CPU_INFO.read_text().split())
+    return BFLOAT16_KERNELS.exists() and _processor_has("AuthenticAMD", "avx512_bf16")
+
+
+def has_amx() -> bool:
+    """Whether `engine.kernels=amx` suits this host. It imports no torch."""
+    return AMX_KERNELS.exists() and _processor_has("amx_bf16", "avx512_bf16")
 
 
 def explain_unusable_gpu() -> str | None:
@@ -93,6 +97,10 @@ def explain_unusable_gpu() -> str | None:
     names = ", ".join(dict.fromkeys(map(str, gpus)))
     remedy = nvidia.remedy(gpus, torch.__version__, torch.version.cuda)
     return f"torch {torch.__version__} cannot use {names}. {remedy}, or set device=cpu."
+
+
+def _processor_has(*words: str) -> bool:
+    return CPU_INFO.exists() and set(words) <= set(CPU_INFO.read_text().split())
 
 
 def _number(variable: str) -> int:

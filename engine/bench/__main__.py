@@ -28,7 +28,8 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m engine.bench", description=__doc__)
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
-    parser.add_argument("--kernels", choices=["auto", "cpu", "triton", "reference"], default="auto")
+    kernels = ["auto", "cpu", "amx", "triton", "reference"]
+    parser.add_argument("--kernels", choices=kernels, default="auto")
     models = f"a folder or Hub id, or random weights in a shape: {', '.join(SHAPES)}"
     parser.add_argument("--model", action="append", help=models)
     fields = ("SHARED", "INPUT", "OUTPUT", "REQUESTS")

@@ -27,6 +27,10 @@ def select_kernels(
         raise EngineError(f"kv_cache_dtype is auto or fp8, and not {kv_cache_dtype}.")
     if name == "reference":
         return ReferenceKernels(dtype, device, kv_cache_dtype)
+    if name == "amx":
+        if obstacle := _cpu_obstacle(device) or _amx_obstacle(dtype):
+            raise EngineError(f"engine.kernels=amx cannot run: {obstacle}.")
+        return CpuKernels(dtype, library.AMX_BUILD, kv_cache_dtype)
     tuned = name if name != "auto" else "cpu" if device == "cpu" else "triton"
     if obstacle := (_cpu_obstacle if tuned == "cpu" else _triton_obstacle)(device):
         if name != "auto":
@@ -45,6 +49,16 @@ def _cpu_obstacle(device: str) -> str | None:
         return "the CPU kernels need device=cpu"
     if not library.usable_builds():
         return "the CPU kernels are not built; install g++, and then Arriero again with " + AGAIN
+    return None
+
+
+def _amx_obstacle(dtype: str) -> str | None:
+    if dtype != "bfloat16":
+        return f"AMX does not multiply in {dtype}; set dtype=bfloat16"
+    if not library.path_of(library.AMX_BUILD).exists():
+        return "its kernels are not built; on x86, install g++ 11 or later, then use " + AGAIN
+    if not library.enable_amx():
+        return "it needs a Xeon with AMX, and Linux 5.16 or later; set engine.kernels=auto"
     return None
 
 

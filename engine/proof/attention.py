@@ -98,7 +98,7 @@ class Attention:
     def _pool(self, kernels: Kernels, seed: int) -> tuple[Tensor, list[list[int]]]:
         size = kernels.block_size
         own_blocks = [
-            cdiv(len(rows) - shared, size)
+            cdiv(len(rows), size) - shared // size
             for rows, shared in zip(self.qkv, self.prefixes, strict=True)
         ]
         common_blocks = max(self.prefixes) // size

@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from engine import Adapter, BaseCheckpoint, bfloat16_is_much_faster
+from engine import Adapter, BaseCheckpoint, bfloat16_is_much_faster, has_amx
 from pipeline.config.schema import Config
 from pipeline.model.tokenizer import saved_chat_template
 
@@ -12,23 +12,28 @@ log = logging.getLogger(__name__)
 
 def advise(config: Config, checkpoint: BaseCheckpoint, device: str, is_new: bool) -> None:
     """A run that has begun keeps its dtype, so only a new one hears of another."""
-    if is_new and device == "cpu" and _would_gain_from_bfloat16(config, checkpoint):
-        log.info(
-            "dtype=bfloat16 would be up to twice as fast on this processor, with slightly "
-            "different results."
-        )
+    if is_new and device == "cpu" and _multiplies_plain_weights_here(config, checkpoint):
+        _advise_on_arithmetic(config.dtype)
     speculation = config.engine.speculation
     if speculation not in ("auto", "off") and config.task.name != "generate":
         message = "engine.speculation=%s has no effect, since task=%s generates no tokens."
         log.info(message, speculation, config.task.name)
 
 
-def _would_gain_from_bfloat16(config: Config, checkpoint: BaseCheckpoint) -> bool:
-    if config.dtype != "auto" or config.launcher.name == "ray":  # whose processors are not ours
+def _advise_on_arithmetic(dtype: str) -> None:
+    message = "%s would be %s as fast on this processor, with slightly different results."
+    if dtype in ("auto", "bfloat16") and has_amx():
+        log.info(message, "dtype=bfloat16 engine.kernels=amx", "about twice")
+    elif dtype == "auto" and bfloat16_is_much_faster():
+        log.info(message, "dtype=bfloat16", "up to twice")
+
+
+def _multiplies_plain_weights_here(config: Config, checkpoint: BaseCheckpoint) -> bool:
+    if config.launcher.name == "ray":  # whose processors are not ours
         return False
     if checkpoint.model_impl == "eager" or config.engine.kernels not in ("auto", "cpu"):
         return False
-    return not checkpoint.scheme(config.quantization) and bfloat16_is_much_faster()
+    return not checkpoint.scheme(config.quantization)
 
 
 def warn_of_unused_weights(config: Config, checkpoint: BaseCheckpoint) -> None:

@@ -141,6 +141,7 @@ def test_only_a_new_run_with_no_dtype_hears_that_bfloat16_is_faster(run, caplog,
         output = run(*keys, limit=2, engine=Script())
         return output, len(advice(caplog, "dtype=bfloat16"))
 
+    monkeypatch.setattr("pipeline.model.advice.has_amx", lambda: False)
     caplog.set_level(logging.INFO, "pipeline")
     output, count = hints("dp=2")
     assert count == 1
@@ -148,3 +149,11 @@ def test_only_a_new_run_with_no_dtype_hears_that_bfloat16_is_faster(run, caplog,
     for keys in (f"output={output}", "dtype=float32", "quantization=int8"):
         assert hints(keys)[1] == 0
     assert hints(is_faster=False)[1] == 0
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("auto", 1), ("bfloat16", 1), ("float32", 0)])
+def test_a_new_run_hears_of_amx(run, caplog, monkeypatch, dtype, count):
+    monkeypatch.setattr("pipeline.model.advice.has_amx", lambda: True)
+    caplog.set_level(logging.INFO, "pipeline")
+    run(f"dtype={dtype}", limit=2, engine=Script())
+    assert len(advice(caplog, "dtype=bfloat16 engine.kernels=amx")) == count

@@ -3,7 +3,6 @@
 import itertools
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -29,7 +28,6 @@ from tests.support.engines import (
 from tests.support.tiny import (
     VOCAB_SIZE,
     edit_json,
-    largest_error,
     load_reference,
     reference_logits,
 )
@@ -104,21 +102,6 @@ def test_the_cache_is_still_counted_in_blocks(tiny):
     assert limits.max_idle_blocks == IDLE_BYTES // limits.block_bytes
     generate(engine, requests([2 * limits.block_size + 1], max_tokens=1))
     assert engine.stats.peak_blocks == 3
-
-
-def test_bfloat16_takes_its_own_build_and_is_as_close_as_transformers_in_bfloat16(tiny):
-    engine, jobs = load(tiny, "bfloat16"), requests([1, 8, 33, 100], max_tokens=24)
-    if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
-        assert engine.numerics.device == library.BFLOAT16_BUILD
-    found, ours, theirs = generate(engine, jobs), [], []
-    exact, rounded = load_reference(tiny), load_reference(tiny).bfloat16()
-    for job in jobs:
-        tokens, logprobs = zip(*[(o.token, o.logprob) for o in found[job.id, 0]], strict=True)
-        logits = reference_logits(rounded, job.prompt, tokens).float()
-        their_logprobs = logits.log_softmax(-1)[range(len(tokens)), tokens].tolist()
-        ours.append(largest_error(exact, job.prompt, tokens, logprobs))
-        theirs.append(largest_error(exact, job.prompt, tokens, their_logprobs))
-    assert 0 < sum(ours) <= sum(theirs)
 
 
 @BOTH

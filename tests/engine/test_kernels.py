@@ -22,15 +22,16 @@ from engine.selfcheck.shapes import (
     attentions,
 )
 from tests.support import sampling
+from tests.support.engines import SETUPS
 
 REFERENCE = ReferenceKernels("float32", "cpu")
 BUILDS = library.usable_builds()
 SOURCES = Path(library.__file__).with_name("csrc")
-SETUPS = [*(("float32", b) for b in BUILDS), ("bfloat16", library.usable_builds("bfloat16")[0])]
 SCALE = dataclasses.replace(FULL, rows=200)
 HEADS = Heads(7, 1, 10), Heads(4, 2, 16), Heads(9, 3, 64), Heads(7, 1, 80)
 ATTENTIONS = (
     *attentions(*HEADS),
+    *attention_features(Heads(4, 2, 32), latent=Heads(5, 1, 96, latent=64)),
     *attention_features(Heads(4, 2, 24), latent=Heads(50, 1, 44, latent=38)),
 )
 CASES = dict(Cases(dataclasses.replace(FULL_SHAPES, attentions=ATTENTIONS), SCALE))
@@ -99,7 +100,7 @@ def test_weights_keep_their_precision(build, dtype):
 @pytest.mark.parametrize("inputs", [2, 33, 34, 1600])
 def test_only_bfloat16_instructions_round_a_matmuls_inputs(kernels, inputs):
     x, weight = torch.randn(13, inputs), torch.randn(50, inputs).bfloat16()
-    rounds = kernels.numerics.device == library.BFLOAT16_BUILD and inputs % 2 == 0
+    rounds = kernels.build not in BUILDS and inputs % 2 == 0
     expected = (x.bfloat16() if rounds else x).double() @ weight.double().T
     actual = kernels.linear(x, kernels.pack(weight, None))
     torch.testing.assert_close(actual.double(), expected, atol=5e-4, rtol=0)

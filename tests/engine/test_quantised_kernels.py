@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from engine.kernels.cpu import CpuKernels, library
+from engine.kernels.cpu import CpuKernels
 from engine.kernels.interface import Heads
 from engine.kernels.quantised import (
     TABLES,
@@ -27,11 +27,8 @@ from engine.selfcheck.shapes import (
     cache_shapes,
     quantised_shapes,
 )
+from tests.support.engines import SETUPS
 
-SETUPS = [
-    *(("float32", build) for build in library.usable_builds()),
-    ("bfloat16", library.usable_builds("bfloat16")[0]),
-]
 SCALE = dataclasses.replace(FULL, rows=100, splits=((1, 2, 3, 4, 5, 6, 7, 37),))
 MATMULS = dict(Cases(quantised_shapes(140, 896, experts=5), SCALE))
 HEADS = (

@@ -12,9 +12,14 @@ from safetensors.torch import load_file, save_file
 
 from engine import Engine, EngineConfig, Request, SamplingParams, Tuning
 from engine.caches import slabs_for
+from engine.kernels.cpu import library
 from tests.support.tiny import VOCAB_SIZE, largest_error, load_reference
 
 BOTH = pytest.mark.parametrize("kernels", ["cpu", "reference"])
+# The dtype and the build of each set of CPU kernels that this machine can run.
+SETUPS = [("float32", build) for build in library.usable_builds()]
+SETUPS += [("bfloat16", build) for build in library.usable_builds("bfloat16")[:1]]
+SETUPS += [("bfloat16", library.AMX_BUILD)] if library.enable_amx() else []
 
 
 def load(folder, dtype="auto", steps_in_flight=None, more=None, **tuning):

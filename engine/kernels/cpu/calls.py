@@ -16,6 +16,7 @@ MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 class Calls:
     def __init__(self, build: str) -> None:
+        self.build = build
         self.threads = torch.get_num_threads()
         self._c = library.load(build)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 BUILD_LANES = {"avx512": 16, "avx2": 8, "baseline": 4}
 BFLOAT16_BUILD = "avx512bf16"  # it rounds activations, so only that dtype may have it
+AMX_BUILD = "amx"  # its bits are not the bfloat16 build's, so it runs only when it is named
 
 # Arguments as pointer, int64 or double. A test compares them with the sources.
 TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int64, "d": ctypes.c_double}
@@ -38,6 +39,7 @@ QUERIES = {
     "page_bytes": "iii",
     "widest_lanes": "",
     "multiplies_bfloat16": "",
+    "enable_amx": "",
     "has_vnni": "",
     "burn": "ii",
 }
@@ -89,6 +91,13 @@ def usable_builds(dtype: str = "float32") -> list[str]:
     if wanted and load(BFLOAT16_BUILD).multiplies_bfloat16():
         return [BFLOAT16_BUILD, *builds]
     return builds
+
+
+def enable_amx() -> bool:
+    """Whether this process may now run the AMX build."""
+    if BFLOAT16_BUILD not in usable_builds("bfloat16") or not path_of(AMX_BUILD).exists():
+        return False
+    return bool(load(AMX_BUILD).enable_amx())
 
 
 def instruction_set(build: str) -> str:

@@ -1,17 +1,18 @@
 // Paged causal attention for any mix of prompt chunks and decodes.
 //
 // A task takes a few neighbouring tokens and one KV head. It computes every score, then each
-// row's softmax, then the weighted values. A score stands alone, and the values are summed in one
-// chain in position order, so a row's bits do not depend on which rows it meets. That leaves the
-// task free to read keys once for all neighbours whose block tables agree: the tokens of one
-// prompt, or the rows behind a shared prefix.
+// row's softmax, then the weighted values. A score stands alone, and the values are summed in
+// position order, so a row's bits do not depend on which rows it meets. That leaves the task free
+// to read keys once for all neighbours whose block tables agree: the tokens of one prompt, or the
+// rows behind a shared prefix.
+#include "amx_products.h"
 #include "functions.h"
-#include "runs.h"
 #include "shares.h"
 
 namespace {
 
-constexpr i64 TASK_ROWS = 48;         // query rows in a task
+using Products = std::conditional_t<HAS_AMX, AmxProducts, VectorProducts>;
+
 constexpr i64 TASK_SCORES = 1 << 20;  // bounds a thread's scratch in long contexts
 
 // The sum of a row's weights. Adding up the lanes is a long chain, so it waits until several rows'
@@ -52,30 +53,12 @@ struct Softmax {
   }
 };
 
-// Where each word of a run's values starts, in their first panel.
-class ValueRows {
-  const float* rows[SPAN / TERMS];
-
-  // Points a word to a copy with only some of its bits, since a term outside the run may be NaN.
-  void keep(i64 word, uint32_t bits, float* copy, i64 words) {
-    for (i64 panel = 0; panel < words; panel += PANEL * VALUE_DEPTH)
-      for (i64 i = panel; i < panel + PANEL; i += LANES)
-        store(copy + i, (Vec)(load<Bits>(rows[word] + i) & bits));
-    rows[word] = copy;
-  }
-
- public:
-  // `spare` has room for the `words` of one block.
-  ValueRows(const Span& span, const Run& run, float* spare, i64 words) {
-    for (i64 block = 0; block < SPAN / BLOCK; block++)
-      for (i64 i = 0; i < VALUE_DEPTH; i++)
-        rows[block * VALUE_DEPTH + i] = span.blocks[block] + i * PANEL;
-    if (run.first % TERMS) keep(run.first / TERMS, 0xffff0000, spare, words);
-    if (run.end % TERMS) keep(run.end / TERMS, 0xffff, spare + PANEL, words);
-  }
-
-  const float* const* from(i64 word) const { return rows + word; }
-};
+// Of whole vectors.
+bool has_nan(const float* x, i64 count) {
+  Vec total = {};
+  for (i64 i = 0; i < count; i += LANES) total += load(x + i);
+  return std::isnan(sum(total));
+}
 
 struct Task {
   const Cache& cache;
@@ -90,54 +73,21 @@ struct Task {
       for (i64 member = 0; member < group; member++) work(token * group + member, token, member);
   }
 
-  // Stale keys at the end of a block give scores that `exponentiate` does not read.
-  void score(const Runs& runs, Rows queries, Rows scores) const {
+  void score(Products& products, const Runs& runs, Rows queries, Rows scores) const {
     for (const Run& run : runs.of(KEYS)) {
       const Span own = runs.read(KEYS, run);
-      const Span next = runs.upcoming(KEYS, run, own);
-      const int sharers = next.differs_from(own) ? 1 : 0;
       const i64 row = run.token * group;
-      across(ceil_div(run.end, PANEL), WIDE, [&](i64 panel, auto vectors) {
-        auto fetch = [keys = own.keys_from<vectors>(panel)](i64 d, int v) {
-          return load<Words>(keys[v] + d * BLOCK);
-        };
-        auto ahead = [keys = next.keys_from<vectors>(panel)](i64 d, int, int) {
-          UNROLL for (const float* start : keys) prefetch(start + d * BLOCK, sizeof(Vec));
-        };
-        tiles<vectors>(run.tokens * group, queries.at(row, 0), fetch, ahead, sharers,
-                       cache.key_depth(), ZEROS, scores.at(row, run.position + panel * PANEL));
-      });
-      // A short run has too few tiles to prefetch a whole one.
-      for (i64 i = round_up(run.end, PANEL); sharers && i < SPAN; i += BLOCK)
-        prefetch(next.keys(i), cache.bytes(KEYS));
+      products.score(run, own, runs.upcoming(KEYS, run, own), run.tokens * group,
+                     queries.at(row, 0), scores.at(row, run.position));
     }
   }
 
-  void weigh(const Runs& runs, Rows weights, Rows sums, float* spare) const {
+  void weigh(Products& products, const Runs& runs, Rows weights, Rows sums) const {
     for (const Run& run : runs.of(VALUES)) {
-      const Span span = runs.read(VALUES, run);
-      const Span next = runs.upcoming(VALUES, run, span);
-      const int sharers = next.differs_from(span) ? 1 : 0;
-      const ValueRows own(span, run, spare, cache.words(VALUES));
+      const Span own = runs.read(VALUES, run);
       const i64 row = run.token * group;
-      const i64 skipped = run.first / TERMS;  // in words
-      const i64 depth = ceil_div(run.end, TERMS) - skipped;
-      const Rows own_weights = weights.at(row, run.position / TERMS + skipped);
-      across(ceil_div(cache.value_dim(), PANEL), WIDE, [&](i64 panel, auto vectors) {
-        constexpr int COLUMNS = decltype(vectors)::value * LANES;
-        const i64 first = panel * PANEL * VALUE_DEPTH;
-        auto fetch = [first, rows = own.from(skipped)](i64 i, int v) {
-          return load<Words>(rows[i] + first + v / 2 * PANEL * VALUE_DEPTH + v % 2 * LANES);
-        };
-        auto ahead = [first, blocks = next.blocks](size_t i, int, int) {
-          const float* part = blocks[i / VALUE_DEPTH] + first + i % VALUE_DEPTH * COLUMNS;
-          prefetch(part, COLUMNS * sizeof(float));
-        };
-        const Rows target = sums.at(row, panel * PANEL);
-        tiles<vectors>(run.tokens * group, own_weights, fetch, ahead, sharers, depth, target,
-                       target);
-        for (i64 i = depth; sharers && i < SPAN / TERMS; i++) ahead(i, 0, 1);
-      });
+      products.weigh(run, own, runs.upcoming(VALUES, run, own), run.tokens * group,
+                     weights.at(row, run.position / TERMS), sums.at(row, 0));
     }
   }
 
@@ -145,9 +95,13 @@ struct Task {
   Mass to_weights(float* scores, i64 token, i64 query_head, const Softmax& softmax) const {
     const i64 first = tokens.first_seen(token);
     const i64 end = tokens.last_seen[token] + 1;
-    TermBits* terms = reinterpret_cast<TermBits*>(scores) + first;
-    if (first % TERMS) std::memset(terms - 1, 0, sizeof *terms);
-    return softmax.apply(terms, scores + first, end - first, query_head);
+    TermBits* terms = reinterpret_cast<TermBits*>(scores);
+    const Mass mass = softmax.apply(terms + first, scores + first, end - first, query_head);
+    const i64 before = first % Products::PADDING;
+    const i64 after = round_up(end, Products::PADDING) - end;
+    if (before) std::memset(terms + first - before, 0, before * sizeof *terms);
+    if (after) std::memset(terms + end, 0, after * sizeof *terms);
+    return mass;
   }
 
   // `in` and `out` hold one row for each token, starting at this task's query heads.
@@ -158,8 +112,9 @@ struct Task {
     const i64 value_dim = cache.value_dim();
     const i64 width = round_up(cache.head_dim, PANEL);
     const i64 stride = spread_stride(round_up(tokens.longest(), SPAN) + PANEL);
-    float* spare = scratch.hold(cache.words(VALUES) + rows * (2 * width + stride));
-    const Rows queries = {spare + cache.words(VALUES), width};
+    const i64 span_words = SPAN / BLOCK * cache.words(VALUES);
+    float* spare = scratch.hold(span_words + rows * (2 * width + stride));
+    const Rows queries = {spare + span_words, width};
     const Rows sums = {queries[rows], width};
     const Rows scores = {sums[rows], stride};
     Mass* masses = mass_scratch.hold(rows);
@@ -173,19 +128,26 @@ struct Task {
       for (i64 d = 0; d < width; d += PANEL)
         store_terms(queries[row] + d / TERMS, scaled(d), scaled(d + LANES));
     });
-    score(runs, queries, scores);
+    Products products = {cache, spare};
+    score(products, runs, queries, scores);
     each_row([&](i64 row, i64 token, i64 member) {
       prefetch(out[token] + member * value_dim, value_dim * sizeof(float));
       masses[row] = to_weights(scores[row], token, head * group + member, softmax);
     });
     std::fill(sums[0], sums[rows], 0.f);
-    weigh(runs, scores, sums, spare);
+    weigh(products, runs, scores, sums);
     each_row([&](i64 row, i64 token, i64 member) {
       float* result = out[token] + member * value_dim;
       const float total = masses[row].total();
       for (i64 d = 0; d < value_dim; d += LANES)
         store_some(result + d, value_dim - d, load(sums[row] + d) / total);
     });
+    // On AMX a token meets its neighbours' values with a weight of zero, which a NaN survives.
+    if (HAS_AMX && tokens.count > 1 && has_nan(sums[0], rows * width))
+      for (i64 token = 0; token < tokens.count; token++) {
+        const Task alone = {cache, tokens.some(token, 1), head, group};
+        alone.attend(in.at(token, 0), out.at(token, 0), softmax);
+      }
   }
 };
 
@@ -219,7 +181,7 @@ EXPORT void attention(float* out, float* queries, void* pages, const i32* blocks
   const Rows in = {queries, query_stride};
   const Rows results = {out, heads * cache.value_dim()};
   const i64 group = heads / kv_heads;
-  const i64 rows = std::min(TASK_ROWS, TASK_SCORES / all.longest());
+  const i64 rows = std::min(Products::TASK_ROWS, TASK_SCORES / all.longest());
   const i64 size = std::max<i64>(1, std::min(rows / group, tokens * kv_heads / (2 * threads)));
   const std::vector<Start> starts = order_tasks(tokens, size, kv_heads, threads);
   Shares shares(starts.size(), threads);

@@ -6,10 +6,11 @@
 
 #include <type_traits>
 
+#include "amx.h"
 #include "eight_bits.h"
-#include "tile.h"
 
-constexpr int BLOCK = std::max(8, LANES);  // tokens in a block; small, so that prefixes share more
+// Tokens in a block: few, so that prefixes share more, but enough for a vector or a step of AMX.
+constexpr int BLOCK = HAS_AMX ? PANEL : std::max(8, LANES);
 constexpr int VALUE_DEPTH = BLOCK / TERMS;
 
 enum Part { KEYS, VALUES };

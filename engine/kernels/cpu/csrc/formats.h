@@ -1,6 +1,7 @@
 // How each precision of weights lies in a panel, and what inputs it takes.
 #pragma once
 
+#include "amx.h"
 #include "matrix.h"
 #include "scratch.h"
 
@@ -63,10 +64,25 @@ inline Rows inputs_for(const BFloat16Words*, Rows x, i64 rows) {
   for (i64 row = 0; row < rows; row++) narrow(words[row], x[row], x.stride);
   return words;
 }
+
+// The same, where a panel is whole steps of AMX.
+struct AmxWords : BFloat16Words {};
+
+inline float value_of(const AmxWords& rows, int column, i64 k) {
+  return value_of(static_cast<const BFloat16Words&>(rows), column, k);
+}
+
+inline Rows inputs_for(const AmxWords* weights, Rows x, i64 rows) {
+  return inputs_for(static_cast<const BFloat16Words*>(weights), x, rows);
+}
 #endif
 
 template <class Work>
 void with_format(void* weight, i64 format, [[maybe_unused]] i64 inputs, Work work) {
+#if defined(__AMX_BF16__)
+  if (format == BFLOAT16 && inputs % (AMX_DEPTH * TERMS) == 0)
+    return work(static_cast<AmxWords*>(weight));
+#endif
 #if defined(__AVX512BF16__)
   if (format == BFLOAT16 && inputs % 2 == 0) return work(static_cast<BFloat16Words*>(weight));
 #endif

@@ -15,6 +15,12 @@ constexpr int SHARERS = 6;  // of the prefetching: enough tiles for memory to ke
 template <class Format>
 constexpr int TILE_PANELS = Format::DEPTH > 1 ? WIDE : 1;
 
+// How much of a panel's depth is multiplied at once.
+template <class Format>
+i64 slice_of(i64 depth) {
+  return even_part(depth, BLOCK_DEPTH / Format::DEPTH);
+}
+
 // The panels of a stack of matrices, one after another.
 template <class Format>
 struct Panels {
@@ -24,7 +30,7 @@ struct Panels {
 
   // out = bias + x * weights, for `count` panels from `first`. The thread goes on at `following`.
   void multiply(Rows out, Rows x, i64 rows, i64 first, i64 count, i64 following) const {
-    const i64 slice = even_part(depth, BLOCK_DEPTH / Format::DEPTH);
+    const i64 slice = slice_of<Format>(depth);
     // So few rows wait for memory, which is fastest when it is read in one stream.
     const i64 widest = rows <= ROWS ? 1 : TILE_PANELS<Format>;
     for (i64 k0 = 0; k0 < depth; k0 += slice)
@@ -56,6 +62,26 @@ struct Panels {
 
   const Format* at(i64 panel, i64 k) const { return weights + panel * depth + k; }
 };
+
+#if defined(__AMX_BF16__)
+constexpr i64 SLICE_STEPS = 18;  // AMX would wait for L2, so its slice stays in L1
+
+template <>
+constexpr int TILE_PANELS<AmxWords> = 1;
+
+template <>
+i64 slice_of<AmxWords>(i64 depth) {
+  return even_part(depth / AMX_DEPTH, SLICE_STEPS) * AMX_DEPTH;
+}
+
+template <>
+template <int VECTORS>
+void Panels<AmxWords>::multiply_slice(i64 rows, Rows x, const AmxWords* own, const AmxWords* next,
+                                      i64 length, Rows start, Rows out) const {
+  auto steps = [](const AmxWords* slice) { return Steps{reinterpret_cast<const float*>(slice)}; };
+  Amx().multiply(rows, x, steps(own), steps(next), length / AMX_DEPTH, start, out);
+}
+#endif
 
 // Shares out the blocks of `columns` outputs: `work(panels, the block's inputs, block, its panel)`.
 template <class Work>

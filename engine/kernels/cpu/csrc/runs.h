@@ -71,10 +71,12 @@ class Runs {
     return {token, 1, position, first, end};
   }
 
-  // Scores stand alone, so a token may get some that it does not need. Values must match exactly.
+  // Scores stand alone, so a token may get some that it does not need. Values must match exactly,
+  // except on AMX, whose weights are padded with zero.
   bool can_join(Part part, const Run& run, const Run& next) const {
     if (next.position != run.position || next.token != run.token + run.tokens) return false;
-    if (part == VALUES && (run.first != next.first || run.end != next.end)) return false;
+    const bool is_equal = run.first == next.first && run.end == next.end;
+    if (part == VALUES && !HAS_AMX && !is_equal) return false;
     const i32* ours = cache.blocks + tokens.tables[run.token] + run.position / BLOCK;
     const i32* theirs = cache.blocks + tokens.tables[next.token] + run.position / BLOCK;
     if (ours == theirs) return true;
@@ -85,6 +87,7 @@ class Runs {
     std::vector<Run>& runs = lists[part];
     if (runs.empty() || !can_join(part, runs.back(), next)) return runs.push_back(next);
     runs.back().tokens += next.tokens;
+    runs.back().first = std::min(runs.back().first, next.first);
     runs.back().end = std::max(runs.back().end, next.end);
   }
 
