@@ -73,6 +73,8 @@ def validate(tree: dict[str, Any]) -> Config:
     _require_task(config)
     if "json" in config.parse and not config.sampling.json_schema:
         raise JobError("parse=[json] needs sampling.json_schema, which gives the column its type.")
+    if config.engine.kernels == "amx" and config.dtype != "bfloat16":  # before a run keeps it
+        raise JobError("engine.kernels=amx needs dtype=bfloat16, which AMX multiplies in.")
     _check_turns(config)
     return _with_files_read(config)
 

@@ -77,6 +77,7 @@ def test_values_arrive_as_meant(argument, expected):
         ("data=${x}", "cannot be put together"),
         ("sampling.from_columns=[temp]", "sampling.from_columns has temp"),
         ("engine.memory_fraction=2", "engine.memory_fraction must be"),
+        ("engine.kernels=amx", "needs dtype=bfloat16"),
         ("prompt.truncate_column=a", "needs prompt.truncate"),
         ("experiment=absent", "absent"),
         ("model=", "Name a model"),
